@@ -1,0 +1,1 @@
+"""The one place that checks, merges, centres and scales what users pass."""

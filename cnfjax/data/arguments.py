@@ -1,0 +1,54 @@
+"""Conversion of single arguments, with errors that name the argument and the row."""
+
+import numbers
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+Floats = NDArray[np.float64]
+Indices = NDArray[np.intp]
+
+
+def finite_array(name: str, value: Any) -> Floats:
+    """A float64 copy of an array, list or table of finite real numbers."""
+    try:
+        array = np.asarray(value)
+        if array.dtype.kind in "US" or (array.dtype == object and _has_text(array)):
+            raise TypeError("it holds text")
+        if array.dtype.kind in "cMm":
+            raise TypeError(f"it holds {array.dtype} values")
+        array = array.astype(np.float64, order="C")
+    except (TypeError, ValueError) as error:
+        raise ValueError(f"{name} must be a rectangular array of real numbers: {error}") from None
+    bad = ~np.isfinite(array) | np.ma.getmask(value)
+    if bad.any():
+        row = np.argwhere(np.atleast_1d(bad))[0, 0]
+        raise ValueError(
+            f"{name} has a NaN, an infinity or a missing value, first in row {row}. "
+            "Drop or repair such rows."
+        )
+    return array
+
+
+def positive_number(name: str, value: Any, *, or_zero: bool = False) -> float:
+    array = np.asarray(value)
+    if (
+        array.ndim
+        or array.dtype.kind not in "fiu"
+        or not 0 <= array < np.inf
+        or not (or_zero or array)
+    ):
+        kind = "zero or a positive" if or_zero else "a positive"
+        raise ValueError(f"{name} must be {kind} finite number, not {value!r}.")
+    return float(array)
+
+
+def positive_integer(name: str, value: Any) -> int:
+    if not isinstance(value, numbers.Integral) or int(value) < 1:
+        raise ValueError(f"{name} must be a positive integer, not {value!r}.")
+    return int(value)
+
+
+def _has_text(array: NDArray[np.object_]) -> bool:
+    return any(isinstance(item, str | bytes) for item in array.flat)

@@ -1,0 +1,134 @@
+"""Samples as the algorithms see them: checked, flat, distinct, centred, convex, in one order."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from cnfjax.data.arguments import Floats, Indices, finite_array
+from cnfjax.data.precision import check_resolution, rounding_step
+
+# Values usually come out of a computation, so they are off by several roundings.
+_ROUNDINGS = 4
+# What the solvers can resolve, as a share of the range of the values.
+_SOLVER_ACCURACY = 1e-12
+
+
+@dataclass(frozen=True)
+class Samples:
+    """Sorted, so that the order of the user's rows changes nothing.
+
+    Attributes:
+        points: `x - origin`, shaped (N, d).
+        values: `sign * (y - offset)`, so they are meant to be convex.
+        gradients: Those of `values`, if given.
+        rows: The user's row number of each sample.
+        counts: How many of the user's rows each stands for.
+        origin: Shaped like an element. Like `offset`, it is exact in `dtype`.
+        dtype: The precision of the model to be made.
+        point_step, value_step, gradient_step: How coarsely each was rounded, by column.
+    """
+
+    points: Floats
+    values: Floats
+    gradients: Floats | None
+    rows: Indices
+    counts: Indices
+    origin: Floats
+    offset: float
+    concave: bool
+    dtype: np.dtype
+    point_step: Floats
+    value_step: float
+    gradient_step: Floats
+
+    @property
+    def sign(self) -> int:
+        return -1 if self.concave else 1
+
+    def data_rounding(self, slopes: Floats) -> float:
+        """How far rounding in the data can lift a plane with such a slope above a sample."""
+        error = self.value_step + (np.abs(slopes) @ self.point_step).max()
+        error += self.gradient_step @ np.ptp(self.points, axis=0)
+        return float(_ROUNDINGS * error + _SOLVER_ACCURACY * np.ptp(self.values))
+
+    def model_rounding(self, slopes: Floats) -> float:
+        """How far storing and evaluating such planes in `dtype` can move them at a sample."""
+        terms = (self.points.shape[1] + 16) * np.abs(self.points).max(0) + np.abs(
+            self.origin.ravel()
+        )
+        size = (np.abs(slopes) @ terms).max() + abs(self.offset) + 2 * np.abs(self.values).max()
+        return float(np.finfo(self.dtype).eps * size)
+
+    def starts_of_distinct_points(self) -> Indices:
+        return _run_starts(self.points)
+
+
+def read_samples(x: Any, y: Any, gradients: Any, *, concave: bool, dtype: np.dtype) -> Samples:
+    x, y = finite_array("x", x), finite_array("y", y)
+    if x.ndim == 0 or y.shape not in ((len(x),), (len(x), 1)):
+        transposed = x.ndim == 2 and x.shape[1] == y.size
+        raise ValueError(
+            f"x is shaped {x.shape} and y {y.shape}, but they need one row for each sample, and "
+            f"y one value a row.{' x looks transposed; pass x.T.' if transposed else ''}"
+        )
+    if x.size == 0:
+        raise ValueError(
+            f"x is empty, shaped {x.shape}, with y {y.shape}; pass at least one sample."
+        )
+    points, values = x.reshape(len(x), -1), y.reshape(-1, 1)
+    check_resolution("x", points, dtype)
+    check_resolution("y", values, dtype)
+
+    table = np.hstack([points, values])
+    if gradients is not None:
+        gradients = read_slopes("gradients", gradients, x.shape[1:])
+        if len(gradients) != len(x):
+            raise ValueError(
+                f"gradients has {len(gradients)} rows and x {len(x)}; they must match."
+            )
+        table = np.hstack([table, gradients])
+    rows, places = distinct_rows(table)
+    points, values = points[rows], values[rows]
+
+    sign = -1 if concave else 1
+    origin, offset = (a.mean(0).astype(dtype).astype(np.float64) for a in (points, values))
+    return Samples(
+        points=points - origin,
+        values=sign * (values - offset)[:, 0],
+        gradients=None if gradients is None else sign * gradients[rows],
+        rows=rows,
+        counts=np.bincount(places),
+        origin=origin.reshape(x.shape[1:]),
+        offset=float(offset[0]),
+        concave=bool(concave),
+        dtype=dtype,
+        point_step=rounding_step(points),
+        value_step=float(rounding_step(values)[0]),
+        gradient_step=np.zeros_like(origin) if gradients is None else rounding_step(gradients),
+    )
+
+
+def read_slopes(name: str, slopes: Any, element_shape: tuple[int, ...]) -> Floats:
+    """One flat row for each slope. Each may be shaped like an element, or be flat already."""
+    array = finite_array(name, slopes)
+    size = int(np.prod(element_shape))
+    shapes = [element_shape, (size,)] + [()] * (size == 1)
+    if array.ndim == 0 or array.size == 0 or array.shape[1:] not in shapes:
+        raise ValueError(
+            f"{name} is shaped {array.shape}, but needs rows shaped {element_shape}, like those of x."
+        )
+    return array.reshape(-1, size)
+
+
+def distinct_rows(table: Floats) -> tuple[Indices, Indices]:
+    """The first index of each distinct row, in lexicographic order, and each row's place there."""
+    order = np.lexsort(table.T[::-1])  # several times faster than np.unique along an axis
+    starts = _run_starts(table[order])
+    places = np.empty_like(order)
+    places[order] = np.repeat(np.arange(len(starts)), np.diff(starts, append=len(table)))
+    return order[starts], places
+
+
+def _run_starts(table: Floats) -> Indices:
+    return np.flatnonzero(np.append(True, (table[1:] != table[:-1]).any(1)))

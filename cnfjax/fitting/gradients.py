@@ -1,0 +1,87 @@
+"""Estimates of the gradient at each sample, from the values alone."""
+
+from collections.abc import Iterator
+
+import numpy as np
+from scipy.spatial.distance import cdist
+
+from cnfjax.data.arguments import Floats, Indices
+from cnfjax.data.whitening import Whitening
+from cnfjax.fitting.progress import Track
+
+_PATCH_SIZE = 1000
+_RIDGE = 1e-8  # of the mean kernel value; nearly dependent samples blow up without it
+_METRIC_ROUNDS = 3
+
+
+def estimate_gradients(hull: Whitening, values: Floats, track: Track) -> Floats:
+    """Differentiate cubic splines through overlapping patches of the samples."""
+    points = hull.points
+    patch_size = max(_PATCH_SIZE, 4 * points.shape[1])
+    spread_out = np.unique(np.linspace(0, len(points) - 1, patch_size).astype(int))
+    metric = _learn_metric(points[spread_out], values[spread_out], hull.to_standard)
+    placed, gradients = points @ metric, np.empty_like(points)
+    cell_size = patch_size if len(points) <= patch_size else patch_size // 2
+    for cell in track(list(_cells(placed, np.arange(len(points)), cell_size)), "estimating slopes"):
+        low, high = placed[cell].min(0), placed[cell].max(0)
+        distances = np.linalg.norm(placed - placed.clip(low, high), axis=1)
+        distances += 1e-3 * np.linalg.norm(placed - placed[cell].mean(0), axis=1)
+        distances[cell] = -1
+        patch = np.argpartition(distances, min(patch_size, len(points)) - 1)[:patch_size]
+        estimates, _ = _spline(points[patch], values[patch], metric)
+        inside = distances[patch] < 0
+        gradients[patch[inside]] = estimates[inside]
+    return gradients
+
+
+def _learn_metric(points: Floats, values: Floats, standard: Floats) -> Floats:
+    """Start from standardised or whitened distances, and stretch the directions in which the slope
+    varies. Each change must predict left-out values clearly better."""
+    rank = points.shape[1]
+    if rank < 2 or len(points) < 2 * rank + 4:
+        return standard
+    metric, (gradients, error) = standard, _spline(points, values, standard)
+    for attempt in range(1 + _METRIC_ROUNDS):
+        if error <= 1e-9 * values.std():
+            break
+        variances, axes = np.linalg.eigh(np.cov(gradients.T))
+        proposal = axes * (variances / variances.max() + 1e-6) ** 0.25 if attempt else np.eye(rank)
+        proposal_gradients, proposal_error = _spline(points, values, proposal)
+        if proposal_error < 0.95 * error:
+            metric, gradients, error = proposal, proposal_gradients, proposal_error
+        elif attempt:
+            break
+    return metric
+
+
+def _spline(points: Floats, values: Floats, metric: Floats) -> tuple[Floats, float]:
+    """Gradients of the interpolant `sum_j w_j |(x - x_j) @ metric|^3 + affine`, and its mean
+    leave-one-out error (Rippa's formula)."""
+    count = len(points)
+    points = points - points.mean(0)
+    radius = np.sqrt(np.square(points).sum(1).mean()) or 1.0
+    points = points / radius
+    placed = points @ metric
+    distances = cdist(placed, placed)
+    kernel = distances**2 * distances
+    tail = np.column_stack([np.ones(count), points])
+    ridge = _RIDGE * (kernel.mean() or 1.0)
+    # The small block keeps the system regular when a patch spans fewer dimensions than the data.
+    inverse = np.linalg.inv(
+        np.block([[kernel + ridge * np.eye(count), tail], [tail.T, -1e-13 * np.eye(tail.shape[1])]])
+    )
+    coefficients = inverse[:, :count] @ (values - values.mean())
+    weights, linear = coefficients[:count], coefficients[count + 1 :]
+    pulls = 3 * distances * weights
+    gradients = (pulls.sum(1)[:, None] * placed - pulls @ placed) @ metric.T + linear
+    left_out = np.abs(weights) / np.maximum(np.abs(inverse.diagonal()[:count]), 1e-100)
+    return gradients / radius, float(left_out.mean())
+
+
+def _cells(points: Floats, members: Indices, size: int) -> Iterator[Indices]:
+    if len(members) <= size:
+        yield members
+        return
+    axis = points[members].std(0).argmax()
+    for half in np.array_split(members[np.argsort(points[members, axis], kind="stable")], 2):
+        yield from _cells(points, half, size)

@@ -1,0 +1,140 @@
+"""The driver for exact samples."""
+
+import warnings
+
+import jax.numpy as jnp
+import numpy as np
+from numpy.typing import ArrayLike
+
+from cnfjax.data.arguments import positive_number
+from cnfjax.data.samples import read_samples, read_slopes
+from cnfjax.data.whitening import warn_if_independent
+from cnfjax.fitting import refusals
+from cnfjax.fitting.directions import Planes, Request, from_gradients, from_values
+from cnfjax.fitting.progress import tracker
+from cnfjax.fitting.report import ReconstructionReport
+from cnfjax.fitting.tables import Tables
+from cnfjax.fitting.thinning import few_planes
+from cnfjax.kernel import Implementation, search_named
+from cnfjax.models import Functional, MaxAffine, lipschitz_bound
+
+
+def reconstruct(
+    x: ArrayLike,
+    y: ArrayLike,
+    *,
+    gradients: ArrayLike | None = None,
+    directions: ArrayLike | None = None,
+    tolerance: float | None = None,
+    lipschitz: float | None = None,
+    concave: bool = False,
+    implementation: Implementation = "auto",
+    progress: bool = True,
+) -> tuple[Functional, ReconstructionReport]:
+    """A convex, Lipschitz function through exact samples: formula (3.1), one direction a sample.
+
+    Each direction is an estimate of the gradient, moved as little as possible to make its plane
+    touch its own sample and stay under all the others. The model is for evaluation, not training.
+
+    Args:
+        x: The points, along the first axis. The model takes elements shaped like them.
+        y: One value for each point.
+        gradients: A subgradient at each point, shaped like `x`. They become the directions.
+        directions: Slopes to use instead, such as a `ball_net`. The model then lies at or below
+            the samples (above, if concave) and need not touch them all.
+        tolerance: Keep as few planes as a search can find while every sample stays within this
+            absolute error, on either side. Data that is off by less than this is accepted.
+        lipschitz: A bound on the model's Lipschitz constant, in the Euclidean norm, everywhere.
+        concave: Reconstruct a concave function.
+        implementation: See `max_affine`.
+        progress: Show a bar on standard error for stages that take over a second.
+
+    Returns:
+        The model, in JAX's default precision, and a report.
+
+    Raises:
+        ValueError: For malformed input, and for data that is not convex or needs a larger
+            `lipschitz`. The message names the rows that prove it.
+
+    Example:
+        >>> from cnfjax import reconstruct
+        >>> model, report = reconstruct([-2, -1, 0, 1, 2], [4, 1, 0, 1, 4])
+        >>> round(float(model(1.0)), 5), round(report.lipschitz, 5)
+        (1.0, 3.0)
+    """
+    search_named(implementation)
+    if gradients is not None and directions is not None:
+        raise ValueError("Pass gradients or directions, not both: each sets the model's slopes.")
+    if lipschitz is not None:
+        lipschitz = positive_number("lipschitz", lipschitz)
+    if tolerance is not None:
+        tolerance = positive_number("tolerance", tolerance, or_zero=True)
+    samples = read_samples(x, y, gradients, concave=concave, dtype=np.dtype(jnp.result_type(float)))
+    tables = Tables(implementation, tracker(progress))
+
+    # Raising the planes by half of their widest gap halves the error, so a gap may be almost
+    # twice the tolerance; the rest is left for rounding.
+    request = Request(samples, lipschitz, 1.99 * (tolerance or 0), tables)
+    if samples.gradients is not None:
+        planes = from_gradients(request, samples.gradients)
+    else:
+        if directions is not None:
+            directions = samples.sign * read_slopes("directions", directions, samples.origin.shape)
+        planes = from_values(request, directions)
+    warn_if_independent(samples)
+    if tolerance is not None:
+        planes = _within_tolerance(request, planes, tolerance)
+
+    model = Functional(
+        MaxAffine(planes.slopes.astype(samples.dtype), planes.intercepts.astype(samples.dtype)),
+        origin=jnp.asarray(samples.origin, samples.dtype),
+        offset=jnp.asarray(samples.offset, samples.dtype),
+        concave=samples.concave,
+    )
+    asked = np.inf if directions is not None and tolerance is None else tolerance
+    return model, _report(request, planes, model, asked)
+
+
+def _within_tolerance(request: Request, planes: Planes, tolerance: float) -> Planes:
+    samples, tables, (slopes, intercepts, _) = request.samples, request.tables, planes
+    points, values = samples.points, samples.values
+    data_rounding, model_rounding = samples.data_rounding(slopes), samples.model_rounding(slopes)
+    reached, nearest = tables.best_planes(points, slopes, intercepts, "measuring gaps")
+    worst = int(np.argmax(values - reached))
+    if (widest := values[worst] - reached[worst]) > 2 * tolerance + data_rounding + model_rounding:
+        raise refusals.out_of_reach(samples, worst, widest / 2, tolerance)
+
+    gap = max(2 * (tolerance - model_rounding), tolerance / 2) or data_rounding
+    kept = few_planes(points, values, slopes, intercepts, nearest, gap, tables)
+    reached, _ = tables.best_planes(points, slopes[kept], intercepts[kept], "measuring gaps")
+    lift = (values - reached).max() / 2
+    return planes._replace(slopes=slopes[kept], intercepts=intercepts[kept] + lift)
+
+
+def _report(
+    request: Request, planes: Planes, model: Functional, tolerance: float | None
+) -> ReconstructionReport:
+    samples = request.samples
+    predictions = request.tables.values(model, samples.points + samples.origin.ravel())
+    errors = np.abs(predictions - samples.offset - samples.sign * samples.values)
+    allowed = tolerance or samples.data_rounding(planes.slopes) + samples.model_rounding(
+        planes.slopes
+    )
+    converged = bool(errors.max() <= allowed)
+    if not converged:
+        warnings.warn(
+            f"The model misses y in row {samples.rows[errors.argmax()]} by {errors.max():.3g}, "
+            f"where {allowed:.3g} was the aim. It is still {'concave' if samples.concave else 'convex'}"
+            f" and Lipschitz. The data may be finer than {samples.dtype} or the solver can resolve.",
+            stacklevel=3,
+        )
+    return ReconstructionReport(
+        rmse=float(np.sqrt(np.average(errors**2, weights=samples.counts))),
+        max_error=float(errors.max()),
+        lipschitz=planes.lipschitz,
+        lipschitz_estimated=request.lipschitz is None,
+        model_lipschitz=float(lipschitz_bound(model)),
+        converged=converged,
+        samples=len(samples.rows),
+        planes=len(planes.slopes),
+    )

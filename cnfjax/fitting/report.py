@@ -1,0 +1,42 @@
+"""What a driver says about the model that it made."""
+
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True, kw_only=True)
+class ReconstructionReport:
+    """The second result of `reconstruct`. Printing it gives a summary.
+
+    Attributes:
+        rmse: Root mean square error on the samples, of the model as returned.
+        max_error: The largest such error. Neither says how good the model is between samples.
+        lipschitz: The stated bound; or else the smallest constant that the data allows.
+        lipschitz_estimated: True in the latter case. The function's own constant may be larger.
+        model_lipschitz: A proven bound for the model, `lipschitz_bound(model)`.
+        converged: Whether the errors are within what was asked for, rounding aside. With
+            `directions` and no `tolerance`, nothing is asked.
+        samples: How many distinct samples there were.
+        planes: How many planes the model has.
+    """
+
+    rmse: float
+    max_error: float
+    lipschitz: float
+    lipschitz_estimated: bool
+    model_lipschitz: float
+    converged: bool
+    samples: int
+    planes: int
+
+    def __str__(self) -> str:
+        source = (
+            "estimated: the smallest that the data allows" if self.lipschitz_estimated else "stated"
+        )
+        lines = [
+            f"Reconstruction with {self.planes:,} planes from {self.samples:,} distinct samples",
+            f"  error on the samples  RMSE {self.rmse:.3g}, largest {self.max_error:.3g}",
+            f"  Lipschitz constant    {self.lipschitz:.6g} ({source})",
+            f"  the model's own       at most {self.model_lipschitz:.6g}",
+            f"  converged             {'yes' if self.converged else 'NO'}",
+        ]
+        return "\n".join(lines)

@@ -1,0 +1,47 @@
+"""The kernel as the drivers use it: NumPy in and out, in parts, with progress."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import NamedTuple
+
+import jax
+import numpy as np
+
+from cnfjax.data.arguments import Floats, Indices
+from cnfjax.fitting.progress import Track
+from cnfjax.kernel import Implementation, argmax_affine
+from cnfjax.models import Model, apply
+
+# Few enough for a progress bar to move, and enough for pruning to pay.
+_ROWS_PER_CALL = 2**18
+
+
+class Tables(NamedTuple):
+    implementation: Implementation
+    track: Track
+
+    def best_planes(
+        self, x: Floats, slopes: Floats, intercepts: Floats, stage: str
+    ) -> tuple[Floats, Indices]:
+        """Each row's largest score in double precision, and the plane that has it."""
+        search = partial(
+            argmax_affine, slopes=slopes, intercepts=intercepts, implementation=self.implementation
+        )
+        with jax.enable_x64(True):
+            planes = self._in_parts(search, x, stage).astype(np.intp)
+        return np.einsum("nd,nd->n", x, slopes[planes]) + intercepts[planes], planes
+
+    def values(self, model: Model, x: Floats) -> Floats:
+        """The model at flat points, in its own precision."""
+        evaluate = partial(apply, model, implementation=self.implementation)
+        elements = x.reshape(len(x), *model.element_shape)
+        return self._in_parts(evaluate, elements, "measuring errors").astype(np.float64)
+
+    def _in_parts(
+        self, function: Callable[[Floats], jax.Array], x: Floats, stage: str
+    ) -> np.ndarray:
+        calls = -(-len(x) // _ROWS_PER_CALL)
+        # Equal parts, filled up by wrapping around, compile once.
+        parts = np.resize(x, (calls, -(-len(x) // calls), *x.shape[1:]))
+        found = [np.asarray(function(part)) for part in self.track(parts, stage)]
+        return np.concatenate(found)[: len(x)]

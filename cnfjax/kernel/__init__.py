@@ -1,0 +1,5 @@
+"""The maximum of many affine functions."""
+
+from cnfjax.kernel.api import Implementation, argmax_affine, as_floats, max_affine, search_named
+
+__all__ = ["Implementation", "argmax_affine", "as_floats", "max_affine", "search_named"]

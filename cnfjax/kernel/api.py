@@ -1,0 +1,158 @@
+"""The kernel's contract, the same for every implementation: shapes, NaN, derivatives, batching."""
+
+from functools import partial
+from typing import Literal
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+from jax.custom_batching import custom_vmap
+from jax.typing import ArrayLike
+
+from cnfjax.kernel import auto, blocks, dense, pruned
+from cnfjax.kernel.blocks import Search, Winner
+
+Implementation = Literal["auto", "dense", "pruned"]
+_SEARCHES: dict[str, Search] = {"auto": auto.search, "dense": dense.search, "pruned": pruned.search}
+
+
+def max_affine(
+    x: ArrayLike,
+    slopes: ArrayLike,
+    intercepts: ArrayLike,
+    *,
+    implementation: Implementation = "auto",
+) -> Array:
+    """`max_j (x . slopes[j] + intercepts[j])`, without ever holding the table of scores.
+
+    Derivatives in all three arguments are those of the plane that `argmax_affine` names, so at a
+    tie they are a true subgradient. An intercept of minus infinity switches its plane off. NaN
+    anywhere, or an infinite coordinate or slope, gives NaN in each result that it enters.
+
+    Args:
+        x: Points, shaped `(..., d)`.
+        slopes: Shaped `(K, d)`.
+        intercepts: Shaped `(K,)`.
+        implementation: `"dense"` scores every pair. `"pruned"` skips the planes that provably
+            lose. `"auto"` chooses; an explicit choice never falls back.
+
+    Returns:
+        The maxima, shaped `(...)`.
+
+    Example:
+        >>> from cnfjax import max_affine
+        >>> max_affine([[-2.0], [0.5]], [[1.0], [-1.0]], [0.0, 0.0]).tolist()
+        [2.0, 0.5]
+    """
+    return _max_affine(search_named(implementation), *_as_table(x, slopes, intercepts))
+
+
+def argmax_affine(
+    x: ArrayLike,
+    slopes: ArrayLike,
+    intercepts: ArrayLike,
+    *,
+    implementation: Implementation = "auto",
+) -> Array:
+    """The index of a plane that attains `max_affine`: the lowest, at exact ties.
+
+    Planes whose scores differ only by rounding may win in either order. Where `max_affine` is
+    NaN, the index is that of the first undefined score, as in NumPy.
+
+    Example:
+        >>> from cnfjax import argmax_affine
+        >>> argmax_affine([[-2.0], [0.0]], [[1.0], [-1.0]], [0.0, 0.0]).tolist()
+        [1, 0]
+    """
+    winner = _winner(search_named(implementation), True, *_as_table(x, slopes, intercepts))
+    return winner.plane
+
+
+def search_named(implementation: str) -> Search:
+    if implementation not in _SEARCHES:
+        raise ValueError(
+            f"implementation must be one of {list(_SEARCHES)}, not {implementation!r}."
+        )
+    return _SEARCHES[implementation]
+
+
+def as_floats(**arrays: ArrayLike) -> list[Array]:
+    """The arguments in one floating-point type, of at least single precision."""
+    converted = {name: jnp.asarray(array) for name, array in arrays.items()}
+    for name, array in converted.items():
+        if jnp.iscomplexobj(array):
+            raise ValueError(f"{name} is complex; pass real numbers.")
+    with jax.numpy_dtype_promotion("standard"):
+        dtype = jnp.promote_types(jnp.result_type(*converted.values(), float), jnp.float32)
+    return [array.astype(dtype) for array in converted.values()]
+
+
+def _as_table(x: ArrayLike, slopes: ArrayLike, intercepts: ArrayLike) -> list[Array]:
+    x, slopes, intercepts = as_floats(x=x, slopes=slopes, intercepts=intercepts)
+    if slopes.ndim != 2 or x.shape[-1:] != slopes.shape[1:] or intercepts.shape != slopes.shape[:1]:
+        raise ValueError(
+            "x, slopes and intercepts must be shaped (..., d), (K, d) and (K,), "
+            f"not {x.shape}, {slopes.shape} and {intercepts.shape}."
+        )
+    if slopes.size == 0:
+        raise ValueError(f"slopes is empty, shaped {slopes.shape}; pass at least one plane.")
+    return [x, slopes, intercepts]
+
+
+@partial(jax.custom_jvp, nondiff_argnums=(0,))
+def _max_affine(search: Search, x: Array, slopes: Array, intercepts: Array) -> Array:
+    return _winner(search, False, x, slopes, intercepts).value
+
+
+@_max_affine.defjvp
+def _max_affine_jvp(
+    search: Search, table: tuple[Array, ...], tangents: tuple[Array, ...]
+) -> tuple[Array, Array]:
+    value, plane = _winner(search, True, *table)
+
+    def winning_score(x: Array, slopes: Array, intercepts: Array) -> Array:
+        score = (x * slopes[plane]).sum(-1) + intercepts[plane]
+        return score * jnp.where(jnp.isnan(value), value, 1)
+
+    return jax.jvp(winning_score, table, tangents)
+
+
+@partial(jax.jit, static_argnums=(0, 1))
+def _winner(search: Search, locate: bool, x: Array, slopes: Array, intercepts: Array) -> Winner:
+    """Search so that `vmap` over points makes more rows, and never a batch of tables."""
+
+    @custom_vmap
+    def search_points(x: Array, slopes: Array, intercepts: Array) -> Winner:
+        if x.size == 0:
+            return blocks.no_winner(x.shape[:-1], x.dtype, locate)
+        rows = x.reshape(-1, x.shape[-1])
+        found = _mark_undefined(search(rows, slopes, intercepts, locate), rows, slopes, intercepts)
+        return jax.tree.map(lambda a: a.reshape(x.shape[:-1]), found)
+
+    @search_points.def_vmap
+    def search_batch(size: int, batched: list[bool], *table: Array) -> tuple[Winner, Winner]:
+        def search_one(members: list[Array | None]) -> Winner:
+            return search_points(
+                *(w if m is None else m for m, w in zip(members, table, strict=True))
+            )
+
+        if any(batched[1:]):
+            members = [
+                a if is_batched else None for a, is_batched in zip(table, batched, strict=True)
+            ]
+            found = lax.map(search_one, members)
+        else:
+            found = search_points(*table)
+        return found, jax.tree.map(lambda _: True, found)
+
+    return search_points(*lax.stop_gradient((x, slopes, intercepts)))
+
+
+def _mark_undefined(found: Winner, x: Array, slopes: Array, intercepts: Array) -> Winner:
+    bad_rows = ~jnp.isfinite(x).all(1)
+    bad_planes = ~jnp.isfinite(slopes).all(1) | jnp.isnan(intercepts)
+    value = jnp.where(bad_rows | bad_planes.any(), jnp.nan, found.value)
+    if found.plane is None:
+        return Winner(value, None)
+    plane = jnp.where(bad_planes.any(), blocks.first_best(bad_planes), found.plane)
+    return Winner(value, jnp.where(bad_rows, 0, plane))

@@ -1,0 +1,35 @@
+"""The choice of an implementation, from the shapes and then, where it may pay, from the data."""
+
+import jax
+from jax import Array, lax
+
+from cnfjax.kernel import dense, pruned
+from cnfjax.kernel.blocks import Winner
+
+# A score costs about three times as much in the pruned scan as in the dense one.
+_MAX_SHARE_SCANNED = 0.3
+
+
+def search(x: Array, slopes: Array, intercepts: Array, locate: bool) -> Winner:
+    if jax.default_backend() != "cpu" or not worth_planning(len(x), *slopes.shape, x.itemsize):
+        return dense.search(x, slopes, intercepts, locate)
+    plan = pruned.make_plan(x, slopes, intercepts)
+    return lax.cond(
+        plan.share_scanned() < _MAX_SHARE_SCANNED,
+        lambda: pruned.scan_candidates(x, slopes, intercepts, locate, plan),
+        lambda: dense.search(x, slopes, intercepts, locate),
+    )
+
+
+def worth_planning(rows: int, planes: int, dim: int, itemsize: int) -> bool:
+    """Whether pruning can repay its compile time in two calls, and costs little if it fails.
+
+    The estimates are nanoseconds on two AVX2 cores; only their ratios matter.
+    """
+    tile_size, leaf_size, levels = pruned.layout(rows, planes, dim)
+    rank = min(dim, pruned.MAX_RANK)
+    scanning = rows * planes * 0.015 * (dim + 1) * itemsize / 4
+    compiling = (3 + 0.7 * rank) * 1e9
+    ordering = (rows + planes) * (70 * levels + 10 * dim + 0.06 * dim**2)
+    bounding = rows * planes / (tile_size * leaf_size) * 0.5 * rank
+    return 2 * scanning >= compiling and ordering + bounding <= 0.12 * scanning

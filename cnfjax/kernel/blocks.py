@@ -1,0 +1,72 @@
+"""What every implementation shares: the result type and the arithmetic on one block."""
+
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+import jax.numpy as jnp
+from jax import Array, lax
+
+# Up to this dimension a CPU is faster on written-out multiply-adds than on a matrix product.
+MAX_UNROLLED_DIM = 8
+
+
+class Winner(NamedTuple):
+    """For each row, the largest score and, if asked for, the lowest plane that reaches it."""
+
+    value: Array
+    plane: Array | None
+
+
+# An implementation: (x, slopes, intercepts, locate) -> Winner, for at least one row, plane and
+# coordinate. `locate` asks for the plane, which about doubles the work. The caller overwrites
+# the results that NaN or infinite input leaves undefined.
+Search = Callable[[Array, Array, Array, bool], Winner]
+
+
+def no_winner(shape: tuple[int, ...], dtype: jnp.dtype, locate: bool) -> Winner:
+    plane = jnp.zeros(shape, jnp.int32) if locate else None
+    return Winner(jnp.full(shape, -jnp.inf, dtype), plane)
+
+
+def ceil_div(a: int, b: int) -> int:
+    return -(-a // b)
+
+
+def pad_to_multiple(array: Array, multiple: int, fill: float = 0) -> Array:
+    """Lengthen the first axis with `fill`."""
+    widths = [(0, -len(array) % multiple)] + [(0, 0)] * (array.ndim - 1)
+    return jnp.pad(array, widths, constant_values=fill)
+
+
+def score_table(x: Array, slopes: Array, intercepts: Array) -> Array:
+    return jnp.matmul(x, slopes.T, precision="highest") + intercepts[None]
+
+
+def unrolled_score(columns: Sequence[Array], plane: Sequence[Array]) -> Array:
+    """A score written out, so that XLA fuses it into one vector loop with whatever uses it.
+
+    `columns` are the coordinates of the rows; `plane` is those of the slope, then the intercept.
+    """
+    *slope, score = plane
+    for column, entry in zip(columns, slope, strict=True):
+        score = score + column * entry
+    return score
+
+
+def larger(a: Array, b: Array) -> Array:
+    """One vector instruction, where `jnp.maximum` spends three on NaN."""
+    return lax.select(a > b, a, b)
+
+
+def first_best(scores: Array) -> Array:
+    return lax.argmax(scores, scores.ndim - 1, jnp.int32)
+
+
+def rescan(x: Array, slopes: Array, intercepts: Array, best: Winner, count: int) -> Winner:
+    """Find each row's winner among the `count` planes from `best.plane` on."""
+    if best.plane is None or count == 1:
+        return best
+    offsets = jnp.arange(count, dtype=jnp.int32)
+    candidates = jnp.minimum(best.plane[:, None] + offsets[None], len(slopes) - 1)
+    scores = (x[:, None] * slopes[candidates]).sum(-1) + intercepts[candidates]
+    return Winner(best.value, jnp.minimum(best.plane + first_best(scores), len(slopes) - 1))

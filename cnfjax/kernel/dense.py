@@ -1,0 +1,123 @@
+"""Every row against every plane, one tile at a time."""
+
+from collections.abc import Callable
+from functools import partial, reduce
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+
+from cnfjax.kernel import blocks
+from cnfjax.kernel.blocks import Winner, ceil_div
+
+# Tiles as (rows, planes). With fewer rows a tile takes more planes, to keep its area.
+CPU_TILE = (8192, 256)
+ACCELERATOR_TILE = (8192, 8192)
+_UNROLLED_TILE = (16384, 16)
+
+# Unrolling takes about 0.2 s longer to compile, and needs enough rows to fill its vector loop.
+_MIN_UNROLLED_ROWS = 1024
+_MIN_UNROLLED_TABLE = 2**24
+
+# An argmax costs a CPU several times a max, so it is taken over the maxima of groups of planes,
+# and only the winning group is scanned again.
+_GROUP = 16
+
+
+def search(x: Array, slopes: Array, intercepts: Array, locate: bool) -> Winner:
+    """Scan the whole table, with the tiles that suit the device."""
+    on_cpu = partial(_search_on_cpu, locate=locate)
+    if jax.default_backend() == "cpu":
+        return on_cpu(x, slopes, intercepts)
+    on_accelerator = partial(search_in_tiles, locate=locate, tile=ACCELERATOR_TILE)
+    return lax.platform_dependent(x, slopes, intercepts, cpu=on_cpu, default=on_accelerator)
+
+
+def _search_on_cpu(x: Array, slopes: Array, intercepts: Array, locate: bool) -> Winner:
+    (rows, dim), planes = x.shape, len(slopes)
+    worth_unrolling = rows >= _MIN_UNROLLED_ROWS and rows * planes >= _MIN_UNROLLED_TABLE
+    if dim <= blocks.MAX_UNROLLED_DIM and worth_unrolling:
+        return _search_unrolled(x, slopes, intercepts, locate)
+    worth_grouping = locate and rows >= 64 and planes >= max(CPU_TILE[1], 2 * _GROUP * dim)
+    return search_in_tiles(x, slopes, intercepts, locate, CPU_TILE, _GROUP if worth_grouping else 1)
+
+
+def search_in_tiles(
+    x: Array, slopes: Array, intercepts: Array, locate: bool, tile: tuple[int, int], group: int = 1
+) -> Winner:
+    """One matrix product a tile."""
+    height = _even_share(len(x), tile[0])
+    width = _even_share(len(slopes), tile[0] * tile[1] // height)
+    width = min(ceil_div(width, group), len(slopes) // group) * group
+
+    def interleave(block: Array) -> Array:
+        # Spreading each group across the block makes its maximum an elementwise one.
+        return block.reshape(-1, group, *block.shape[1:]).swapaxes(0, 1).reshape(block.shape)
+
+    def search_rows(rows: Array) -> Winner:
+        def fold_block(best: Winner, start: Array) -> tuple[Winner, None]:
+            block = (lax.dynamic_slice_in_dim(a, start, width) for a in (slopes, intercepts))
+            scores = blocks.score_table(rows, *map(interleave, block))
+            group_scores = scores.reshape(height, group, -1).max(1)
+            first = start + group * blocks.first_best(group_scores)
+            return _keep_earlier(best, group_scores.max(1), first), None
+
+        nothing = blocks.no_winner((height,), x.dtype, locate)
+        best, _ = lax.scan(fold_block, nothing, _block_starts(len(slopes), width))
+        return blocks.rescan(rows, slopes, intercepts, best, group)
+
+    return map_row_tiles(search_rows, x, height, locate)
+
+
+def _search_unrolled(x: Array, slopes: Array, intercepts: Array, locate: bool) -> Winner:
+    """No table at all: scores go from multiply-add to running maximum in registers."""
+    height, width = _even_share(len(x), _UNROLLED_TILE[0]), _UNROLLED_TILE[1]
+    planes = jnp.column_stack(
+        [blocks.pad_to_multiple(slopes, width), blocks.pad_to_multiple(intercepts, width, -jnp.inf)]
+    )
+    starts = jnp.arange(0, len(planes), width, dtype=jnp.int32)
+
+    def search_rows(rows: Array) -> Winner:
+        columns = jnp.unstack(rows, axis=1)
+
+        def fold_block(best: Winner, block: tuple[Array, Array]) -> tuple[Winner, None]:
+            start, block_planes = block
+            scores = (blocks.unrolled_score(columns, list(plane)) for plane in block_planes)
+            value = reduce(lambda so_far, score: blocks.larger(score, so_far), scores, best.value)
+            return _keep_earlier(best, value, start)._replace(value=value), None
+
+        nothing = blocks.no_winner((height,), x.dtype, locate)
+        best, _ = lax.scan(fold_block, nothing, (starts, planes.reshape(len(starts), width, -1)))
+        return blocks.rescan(rows, slopes, intercepts, best, width)
+
+    return map_row_tiles(search_rows, x, height, locate)
+
+
+def map_row_tiles(
+    search_rows: Callable[[Array], Winner], x: Array, height: int, locate: bool
+) -> Winner:
+    """Search `height` rows at a time, with no padded copy of `x`."""
+
+    def fill_tile(found: Winner, start: Array) -> tuple[Winner, None]:
+        best = search_rows(lax.dynamic_slice_in_dim(x, start, height))
+        place = partial(lax.dynamic_update_slice_in_dim, start_index=start, axis=0)
+        return jax.tree.map(place, found, best), None
+
+    nothing = blocks.no_winner((len(x),), x.dtype, locate)
+    return lax.scan(fill_tile, nothing, _block_starts(len(x), height))[0]
+
+
+def _keep_earlier(best: Winner, value: Array, plane: Array) -> Winner:
+    """Take in a later block, which wins only where it is strictly better."""
+    winner = None if best.plane is None else jnp.where(value > best.value, plane, best.plane)
+    return Winner(blocks.larger(value, best.value), winner)
+
+
+def _even_share(total: int, most: int) -> int:
+    """The size of the fewest equal blocks of at most `most` that cover `total`."""
+    return ceil_div(total, ceil_div(total, most))
+
+
+def _block_starts(total: int, size: int) -> Array:
+    """The last block overlaps the one before it, which a maximum does not mind."""
+    return jnp.minimum(jnp.arange(0, total, size, dtype=jnp.int32), total - size)

@@ -1,0 +1,45 @@
+"""A convex core placed in the user's coordinates."""
+
+import dataclasses
+
+import equinox as eqx
+import jax.numpy as jnp
+from jax import Array, lax
+
+from cnfjax.kernel import Implementation, as_floats
+from cnfjax.models.base import Model
+
+
+class Functional(Model):
+    """`x -> offset + core(x - origin)`, or `offset - core(x - origin)` if concave.
+
+    Drivers return these, to be evaluated and not trained. Keeping the origin and the offset apart
+    spares the core's products from cancelling when the data lies far from zero.
+
+    Attributes:
+        core: A convex model.
+        origin: Shaped like an input; `None` for zero.
+        offset: A scalar; `None` for zero.
+        concave: Whether the core is negated.
+    """
+
+    core: Model
+    _: dataclasses.KW_ONLY
+    origin: Array | None = None
+    offset: Array | None = None
+    concave: bool = eqx.field(default=False, static=True)
+
+    @property
+    def element_shape(self) -> tuple[int, ...]:
+        return self.core.element_shape if self.origin is None else jnp.shape(self.origin)
+
+    def _evaluate(self, x: Array, implementation: Implementation) -> Array:
+        if self.origin is not None:
+            x, origin = as_floats(x=x, origin=self.origin)
+            x = x - lax.broadcast_to_rank(origin.ravel(), x.ndim)
+        value = self.core._evaluate(x, implementation)
+        value = -value if self.concave else value
+        return value if self.offset is None else value + jnp.asarray(self.offset, value.dtype)
+
+    def _lipschitz_bound(self) -> Array:
+        return self.core._lipschitz_bound()

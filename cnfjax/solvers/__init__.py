@@ -1,0 +1,1 @@
+"""Small convex programs: arrays in, arrays out."""

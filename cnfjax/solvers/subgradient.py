@@ -1,0 +1,81 @@
+"""The slope nearest to a given one whose plane, through one sample, stays under all the others."""
+
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+from scipy.optimize import nnls
+
+Floats = NDArray[np.float64]
+Indices = NDArray[np.intp]
+
+# A residual this small, against the weights that make it, is rounding: the constraints conflict.
+_CONFLICT = 1e-13
+
+
+class Projection(NamedTuple):
+    """`rows` and `weights` give the convex combination of samples that holds the slope back.
+
+    If `slope` is None there is no such slope, and they prove it: the combination of their points
+    is the sample's point, and that of their values is below the sample's value.
+    """
+
+    slope: Floats | None
+    rows: Indices
+    weights: Floats
+
+
+def nearest_subgradient(
+    columns: Floats, values: Floats, row: int, start: Floats, slack: float, accuracy: float
+) -> Projection:
+    """Minimise `|g - start|` subject to `g . (x_j - x_row) <= y_j - y_row + slack` for all j.
+
+    `columns` holds the points, shaped (d, N). Few constraints bind, so each round solves for
+    those found so far and then adds the most violated of all. It stops when no other is
+    violated by more than `accuracy`.
+    """
+    per_round = 2 * len(columns) + 8
+    working = np.empty(0, np.intp)
+    found = Projection(start, working, np.empty(0))
+    while found.slope is not None:
+        heights = found.slope @ columns - values
+        heights[working] = -np.inf
+        violated = np.flatnonzero(heights > heights[row] + slack + accuracy)
+        if len(violated) == 0:
+            break
+        if len(violated) > per_round:
+            violated = violated[np.argpartition(heights[violated], -per_round)[-per_round:]]
+        working = np.concatenate([working, violated])
+        normals = columns[:, working] - columns[:, row, None]
+        room = values[working] - values[row] + slack - start @ normals
+        step, multipliers = _shortest_step(normals, room)
+        binding = multipliers > 1e-12 * multipliers.max()
+        weights = multipliers[binding] / multipliers[binding].sum()
+        found = Projection(None if step is None else start + step, working[binding], weights)
+    return found
+
+
+def _shortest_step(normals: Floats, room: Floats) -> tuple[Floats | None, Floats]:
+    """Minimise `|h|` subject to `h @ normals <= room`; also return the multipliers, up to scale.
+
+    This is Lawson and Hanson's reduction of least-distance programming to non-negative least
+    squares. It is accurate when the step is near 1 in length, so a long one is solved again in
+    units of itself.
+    """
+    lengths = np.maximum(np.linalg.norm(normals, axis=0), 1e-100)
+    system = -np.vstack([normals, room]) / lengths
+    system[-1] /= (unit := system[-1].max())
+    target = np.zeros(len(system))
+    target[-1] = 1
+    for _ in range(3):
+        weights, _ = nnls(system, target, maxiter=30 * sum(system.shape))
+        residual = system @ weights - target
+        if np.linalg.norm(residual) <= _CONFLICT * weights.sum():
+            return None, weights / lengths
+        step = unit * residual[:-1] / (residual @ residual)
+        stretch = np.linalg.norm(step) / unit
+        if stretch < 30:
+            break
+        system[-1] /= stretch
+        unit *= stretch
+    return step, weights / lengths
