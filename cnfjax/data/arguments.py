@@ -1,7 +1,7 @@
 """Conversion of single arguments, with errors that name the argument and the row."""
 
 import numbers
-from typing import Any
+from typing import Any, SupportsFloat
 
 import numpy as np
 from numpy.typing import NDArray
@@ -14,13 +14,17 @@ def finite_array(name: str, value: Any) -> Floats:
     """A float64 copy of an array, list or table of finite real numbers."""
     try:
         array = np.asarray(value)
-        if array.dtype.kind in "US" or (array.dtype == object and _has_text(array)):
-            raise TypeError("it holds text")
-        if array.dtype.kind in "cMm":
-            raise TypeError(f"it holds {array.dtype} values")
-        array = array.astype(np.float64, order="C")
     except (TypeError, ValueError) as error:
-        raise ValueError(f"{name} must be a rectangular array of real numbers: {error}") from None
+        raise ValueError(f"{name} must be a rectangular array of numbers: {error}") from None
+    if array.dtype.kind in "cMm":
+        raise ValueError(f"{name} must hold real numbers, not {array.dtype} values.")
+    if array.dtype.kind in "OUS":
+        for place, item in np.ndenumerate(np.atleast_1d(array)):
+            is_text = isinstance(item, str | bytes)
+            if is_text or not isinstance(item, SupportsFloat):
+                found = f"the text {str(item)!r}" if is_text else f"a {type(item).__name__}"
+                raise ValueError(f"{name} has {found} in row {place[0]}, where a number belongs.")
+    array = array.astype(np.float64, order="C")
     bad = ~np.isfinite(array) | np.ma.getmask(value)
     if bad.any():
         row = np.argwhere(np.atleast_1d(bad))[0, 0]
@@ -48,7 +52,3 @@ def positive_integer(name: str, value: Any) -> int:
     if not isinstance(value, numbers.Integral) or int(value) < 1:
         raise ValueError(f"{name} must be a positive integer, not {value!r}.")
     return int(value)
-
-
-def _has_text(array: NDArray[np.object_]) -> bool:
-    return any(isinstance(item, str | bytes) for item in array.flat)

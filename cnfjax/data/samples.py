@@ -116,7 +116,7 @@ def read_slopes(name: str, slopes: Any, element_shape: tuple[int, ...]) -> Float
     shapes = [element_shape, (size,)] + [()] * (size == 1)
     if array.ndim == 0 or array.size == 0 or array.shape[1:] not in shapes:
         raise ValueError(
-            f"{name} is shaped {array.shape}, but needs rows shaped {element_shape}, like those of x."
+            f"{name} is shaped {array.shape}, but the rows of x are shaped {element_shape}."
         )
     return array.reshape(-1, size)
 

@@ -59,30 +59,31 @@ def _subgradients(request: Request) -> tuple[Floats, float]:
     samples, lipschitz, allowance, tables = request
     _check_size(samples)
     hull = whiten(samples)
-    if len(hull.scales) == 0:
+    if len(hull.to_user) == 0:
         flat = np.zeros((1, samples.points.shape[1]))
         _check_repeated_points(samples, samples.data_rounding(flat) + allowance)
         return flat, lipschitz or 0.0
 
     estimates = estimate_gradients(hull, samples.values, tables.track)
-    if lipschitz is not None:
-        estimates = shrink_into_ball(estimates, hull.scales, lipschitz)
-    rounding = samples.data_rounding(estimates @ hull.to_user)
-    _check_repeated_points(samples, rounding + allowance)
 
-    def choose(allowance: float) -> tuple[Floats, float]:
+    def choose(rounding: float, allowance: float) -> tuple[Floats, float]:
+        _check_repeated_points(samples, rounding + allowance)
         # Rounding is allowed for in the constraints too, or it could force a steep slope.
         sets = Subgradients(samples, hull, allowance + rounding / 2, rounding / 2, tables)
-        slopes = sets.nearest_to(estimates)
-        if lipschitz is None:
-            return slopes @ hull.to_user, sets.smallest_constant(slopes)
-        return sets.within_ball(slopes, lipschitz) @ hull.to_user, lipschitz
+        slopes, constant = sets.choose(estimates, lipschitz)
+        return slopes @ hull.to_user, constant
 
-    if allowance > 0:
-        # Planes that touch their own samples are better ones, so the allowance is a last resort.
+    # Rounding in x counts by the slope, but a wild estimate must not excuse a wild error. So
+    # ordinary slopes are assumed first, and steep ones or the allowance only if that fails.
+    spread = np.ptp(samples.values)
+    ordinary, steep = (
+        samples.data_rounding(shrink_into_ball(estimates, hull.standard, length) @ hull.to_user)
+        for length in (2 * spread, 1e3 * spread)
+    )
+    if steep + allowance > 2 * ordinary:
         with contextlib.suppress(refusals.Contradiction):
-            return choose(0)
-    return choose(allowance)
+            return choose(ordinary, 0)
+    return choose(steep, allowance)
 
 
 def _model_slopes(request: Request, directions: Floats) -> tuple[Floats, Indices]:

@@ -19,7 +19,7 @@ def estimate_gradients(hull: Whitening, values: Floats, track: Track) -> Floats:
     points = hull.points
     patch_size = max(_PATCH_SIZE, 4 * points.shape[1])
     spread_out = np.unique(np.linspace(0, len(points) - 1, patch_size).astype(int))
-    metric = _learn_metric(points[spread_out], values[spread_out], hull.to_standard)
+    metric = _learn_metric(points[spread_out], values[spread_out], hull.standard.matrix)
     placed, gradients = points @ metric, np.empty_like(points)
     cell_size = patch_size if len(points) <= patch_size else patch_size // 2
     for cell in track(list(_cells(placed, np.arange(len(points)), cell_size)), "estimating slopes"):

@@ -45,7 +45,7 @@ def ball_net(dim: int, radius: float, eta: float) -> Floats:
         steps -= reach[parents]
         cubes = np.column_stack([cubes[parents], steps.astype(np.int32)])
         room = np.maximum(room[parents] - np.maximum(np.abs(steps) - 0.5, 0) ** 2, 0)
-    centres = cubes * spacing
+    centres = cubes.astype(np.float64) * spacing
     lengths = np.linalg.norm(centres, axis=1, keepdims=True)
     centres *= (radius - margin) / np.maximum(lengths, radius - margin)
     return centres
@@ -76,7 +76,7 @@ def box_net(lower: ArrayLike, upper: ArrayLike, delta: float) -> Floats:
     sizes = {low.size, high.size}
     if max(low.ndim, high.ndim) > 1 or 0 in sizes or len(sizes - {1}) > 1:
         raise ValueError(
-            f"lower and upper must be vectors of one length, not shaped {low.shape} and {high.shape}."
+            f"lower and upper need one length, but are shaped {low.shape} and {high.shape}."
         )
     low, high = np.broadcast_arrays(low, high)
     if (high < low).any():

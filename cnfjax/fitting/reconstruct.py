@@ -86,8 +86,8 @@ def reconstruct(
         planes = _within_tolerance(request, planes, tolerance)
 
     model = Functional(
-        MaxAffine(planes.slopes.astype(samples.dtype), planes.intercepts.astype(samples.dtype)),
-        origin=jnp.asarray(samples.origin, samples.dtype),
+        MaxAffine(jnp.asarray(planes.slopes), jnp.asarray(planes.intercepts)),
+        origin=jnp.asarray(samples.origin),
         offset=jnp.asarray(samples.offset, samples.dtype),
         concave=samples.concave,
     )
@@ -117,15 +117,16 @@ def _report(
     samples = request.samples
     predictions = request.tables.values(model, samples.points + samples.origin.ravel())
     errors = np.abs(predictions - samples.offset - samples.sign * samples.values)
-    allowed = tolerance or samples.data_rounding(planes.slopes) + samples.model_rounding(
-        planes.slopes
-    )
+    data_rounding, spread = samples.data_rounding(planes.slopes), np.ptp(samples.values)
+    rounding = 4 * data_rounding + samples.model_rounding(planes.slopes)
+    # Rounding is no excuse for missing the values by a visible share of their range.
+    allowed = tolerance or min(rounding, 1e-3 * spread if spread > data_rounding else np.inf)
     converged = bool(errors.max() <= allowed)
     if not converged:
         warnings.warn(
             f"The model misses y in row {samples.rows[errors.argmax()]} by {errors.max():.3g}, "
-            f"where {allowed:.3g} was the aim. It is still {'concave' if samples.concave else 'convex'}"
-            f" and Lipschitz. The data may be finer than {samples.dtype} or the solver can resolve.",
+            f"where {allowed:.3g} was the aim. Its shape and its Lipschitz bound still hold. "
+            f"The data may be finer than {samples.dtype} or the solver can resolve.",
             stacklevel=3,
         )
     return ReconstructionReport(

@@ -26,14 +26,14 @@ def wrong_curvature(samples: Samples, sample: int, proof: Projection) -> Contrad
     return Contradiction(
         f"The data is not {_shape(samples)}: x in row {samples.rows[sample]} is the average of "
         f"{_combination(samples, proof)}, and its y lies {gap:.6g} "
-        f"{'below' if samples.concave else 'above'} the same average of theirs. {_remedies(samples)}"
+        f"{_wrong_side(samples)} the same average of theirs. {_remedies(samples)}"
     )
 
 
 def crossing_tangent(samples: Samples, owner: int, crossed: int, gap: float) -> Contradiction:
     return Contradiction(
         f"The data is not {_shape(samples)}, or gradients is wrong: the tangent plane of row "
-        f"{samples.rows[owner]} passes {gap:.6g} {'below' if samples.concave else 'above'} y in "
+        f"{samples.rows[owner]} passes {gap:.6g} {_wrong_side(samples)} y in "
         f"row {samples.rows[crossed]}. {_remedies(samples)}"
     )
 
@@ -67,6 +67,10 @@ def out_of_reach(samples: Samples, sample: int, gap: float, tolerance: float) ->
 
 def _shape(samples: Samples) -> str:
     return "concave" if samples.concave else "convex"
+
+
+def _wrong_side(samples: Samples) -> str:
+    return "below" if samples.concave else "above"
 
 
 def _remedies(samples: Samples) -> str:

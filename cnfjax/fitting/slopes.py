@@ -1,16 +1,21 @@
 """A subgradient for each sample, from the values alone, and the least Lipschitz constant."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
-from functools import cached_property
 
 import numpy as np
 
 from cnfjax.data.arguments import Floats
 from cnfjax.data.samples import Samples
-from cnfjax.data.whitening import Whitening
+from cnfjax.data.whitening import Metric, Whitening
 from cnfjax.fitting import refusals
 from cnfjax.fitting.tables import Tables
 from cnfjax.solvers.subgradient import Projection, nearest_subgradient
+
+# Where the samples vary this much less in one direction than in another, an estimated slope can
+# be far longer than the data needs. It is then held to a multiple of the length that is needed.
+_THIN = 30
+_HEADROOM = 5
 
 
 @dataclass(frozen=True)
@@ -27,7 +32,19 @@ class Subgradients:
     accuracy: float
     tables: Tables
 
-    def nearest_to(self, estimates: Floats) -> Floats:
+    def choose(self, estimates: Floats, lipschitz: float | None) -> tuple[Floats, float]:
+        """A member of each set near its estimate; and `lipschitz`, or the smallest feasible one."""
+        user, standard = self.hull.user, self.hull.standard
+        if lipschitz is not None:
+            return self._nearest_in_ball(estimates, user, lipschitz), lipschitz
+        slopes = self._nearest(estimates)
+        if standard.scales.max() > _THIN * standard.scales.min():
+            radius = _HEADROOM * self._smallest_constant(slopes, standard)
+            if standard.lengths(slopes).max() > radius:
+                slopes = self._nearest_in_ball(estimates, standard, radius)
+        return slopes, self._smallest_constant(slopes, user)
+
+    def _nearest(self, estimates: Floats) -> Floats:
         """Project each estimate on its set. An empty set proves that the data is not convex.
 
         Distance is measured halfway between whitened and standardised coordinates. The first
@@ -38,85 +55,88 @@ class Subgradients:
         own = np.einsum("nd,nd->n", estimates, points) - values
         outside = np.flatnonzero(highest > own + self.slack + self.accuracy)
 
-        halfway = self.hull.to_standard / np.sqrt(np.linalg.norm(self.hull.to_standard, axis=0))
-        columns, starts = halfway.T @ points.T, np.linalg.solve(halfway, estimates.T).T
+        project = self._projector(Metric(self.hull.standard.axes, self.hull.standard.scales**0.5))
         slopes = estimates.copy()
         for sample in self.tables.track(outside, "choosing slopes"):
-            found = self._project(columns, sample, starts[sample])
+            found = project(sample, estimates[sample])
             if found.slope is None:
                 raise refusals.wrong_curvature(self.samples, sample, found)
-            slopes[sample] = halfway @ found.slope
+            slopes[sample] = found.slope
         return slopes
 
-    def smallest_constant(self, slopes: Floats) -> float:
+    def _smallest_constant(self, slopes: Floats, metric: Metric) -> float:
         """The largest, over the samples, of the length of the shortest slope in the set."""
-        lengths, smallest = self._lengths(slopes), 0.0
+        shortest, lengths, smallest = self._shortener(slopes, metric), metric.lengths(slopes), 0.0
         for sample in self.tables.track(np.argsort(-lengths), "finding the Lipschitz constant"):
             # A known member of the set bounds its shortest one, so most samples need no solve.
             if lengths[sample] <= smallest * (1 + 1e-9):
                 break
-            smallest = max(smallest, float(self._lengths(self._shortest(sample, slopes)[0])))
+            smallest = max(smallest, float(metric.lengths(shortest(sample)[0])))
         return smallest
 
-    def within_ball(self, slopes: Floats, lipschitz: float) -> Floats:
-        """Move each slope that is too long toward the shortest of its set, until it fits."""
-        slopes = slopes.copy()
-        too_long = np.flatnonzero(self._lengths(slopes) > lipschitz)
+    def _nearest_in_ball(self, estimates: Floats, metric: Metric, radius: float) -> Floats:
+        """Move each projection that is too long toward the shortest of its set, until it fits."""
+        slopes = self._nearest(shrink_into_ball(estimates, metric, radius))
+        too_long = np.flatnonzero(metric.lengths(slopes) > radius)
         if len(too_long) == 0:
             return slopes
-        shortest, proofs = zip(
-            *(self._shortest(n, slopes) for n in self.tables.track(too_long, "bounding slopes")),
-            strict=True,
-        )
-        inner = np.array(shortest)
-        lengths = self._lengths(inner)
-        if lengths.max() > lipschitz * (1 + 1e-9):
-            worst = lengths.argmax()
-            raise refusals.too_steep(
-                self.samples, too_long[worst], proofs[worst], lipschitz, lengths[worst]
-            )
-        # The positive root t of |start + t step| = lipschitz.
-        start, step = inner @ self.hull.to_user, (slopes[too_long] - inner) @ self.hull.to_user
-        along, room = (start * step).sum(1), np.maximum(lipschitz**2 - lengths**2, 0)
+        shortest = self._shortener(slopes, metric)
+        found = [shortest(sample) for sample in self.tables.track(too_long, "bounding slopes")]
+        inner = np.array([slope for slope, _ in found])
+        lengths = metric.lengths(inner)
+        worst = lengths.argmax()
+        if lengths[worst] > radius * (1 + 1e-9):
+            proof = found[worst][1]
+            raise refusals.too_steep(self.samples, too_long[worst], proof, radius, lengths[worst])
+
+        # The share t solves |start + t step| = radius.
+        start, step = metric.slopes(inner), metric.slopes(slopes[too_long] - inner)
+        along, room = (start * step).sum(1), np.maximum(radius**2 - lengths**2, 0)
         divisor = along + np.sqrt(along**2 + np.square(step).sum(1) * room)
         share = np.divide(room, divisor, out=np.zeros_like(room), where=divisor > 0)
         slopes[too_long] = inner + share[:, None] * (slopes[too_long] - inner)
         return slopes
 
-    def _shortest(self, sample: int, slopes: Floats) -> tuple[Floats, Projection]:
-        zero = np.zeros_like(self.hull.scales)
-        found = self._project(self._user_columns, sample, zero)
-        # The set holds `slopes[sample]`, so a conflict means that it is no wider than rounding.
-        return slopes[sample] if found.slope is None else found.slope * self._relative_scales, found
+    def _shortener(
+        self, slopes: Floats, metric: Metric
+    ) -> Callable[[int], tuple[Floats, Projection]]:
+        project, zero = self._projector(metric), np.zeros_like(metric.scales)
 
-    def _project(self, columns: Floats, sample: int, start: Floats) -> Projection:
-        values = self.samples.values
-        return nearest_subgradient(columns, values, sample, start, self.slack, self.accuracy)
+        def shortest(sample: int) -> tuple[Floats, Projection]:
+            found = project(sample, zero)
+            # The set holds `slopes[sample]`, so a conflict means that it is as thin as rounding.
+            return slopes[sample] if found.slope is None else found.slope, found
 
-    def _lengths(self, slopes: Floats) -> Floats:
-        return np.linalg.norm(slopes @ self.hull.to_user, axis=-1)
+        return shortest
 
-    @cached_property
-    def _relative_scales(self) -> Floats:
-        return self.hull.scales / self.hull.scales.max()
+    def _projector(self, metric: Metric) -> Callable[[int, Floats], Projection]:
+        metric = Metric(metric.axes, metric.scales / metric.scales.max())
+        matrix, values = metric.matrix, self.samples.values
+        columns = matrix.T @ self.hull.points.T
 
-    @cached_property
-    def _user_columns(self) -> Floats:
-        return np.ascontiguousarray((self.hull.points * self._relative_scales).T)
+        def project(sample: int, start: Floats) -> Projection:
+            start = metric.slopes(start)
+            found = nearest_subgradient(columns, values, sample, start, self.slack, self.accuracy)
+            return found if found.slope is None else found._replace(slope=matrix @ found.slope)
+
+        return project
 
 
-def shrink_into_ball(estimates: Floats, scales: Floats, lipschitz: float) -> Floats:
-    """The slopes of length at most `lipschitz` that change least over the samples.
+def shrink_into_ball(estimates: Floats, metric: Metric, radius: float) -> Floats:
+    """The slopes of length at most `radius` that change least over the samples.
 
     That takes from the directions in which the samples barely vary, where estimates are worst.
-    The answer is `estimate / (1 + penalty / scales^2)`; bisection finds the penalty's logarithm.
+    Along each axis the factor is `1 / (1 + penalty / scale^2)`, and bisection finds the penalty.
     """
-    log_variances = 2 * np.log(scales)
-    low = np.full((len(estimates), 1), log_variances.min() - 40)
+    too_long = metric.lengths(estimates) > radius
+    slopes, log_variances = metric.slopes(estimates[too_long]), 2 * np.log(metric.scales)
+    low = np.full((len(slopes), 1), log_variances.min() - 40)
     high = np.full_like(low, log_variances.max() + 40)
     for _ in range(40):
         middle = (low + high) / 2
-        shrunk = estimates / (1 + np.exp(middle - log_variances))
-        fits = np.linalg.norm(shrunk / scales, axis=1, keepdims=True) <= lipschitz
+        shrunk = slopes / (1 + np.exp(middle - log_variances))
+        fits = np.linalg.norm(shrunk, axis=1, keepdims=True) <= radius
         low, high = np.where(fits, low, middle), np.where(fits, middle, high)
-    return estimates / (1 + np.exp(high - log_variances))
+    estimates = estimates.copy()
+    estimates[too_long] = slopes / (1 + np.exp(high - log_variances)) @ metric.matrix.T
+    return estimates

@@ -69,7 +69,7 @@ def _small_cover(covers: NDArray[np.bool_], tables: Tables) -> Indices:
         counts[covers[plane]] += change
         owners[covers[plane]] += change * plane
 
-    def pick(scores: Floats, planes: Indices) -> int:
+    def pick(scores: np.ndarray, planes: Indices) -> int:
         """The best plane; among equals the one moved longest ago, and never the last one moved."""
         scores = np.where(last_moved[planes] == clock, -np.inf, scores) if clock else scores
         return int(planes[np.lexsort((last_moved[planes], -scores))[0]])

@@ -11,7 +11,8 @@ _MAX_SHARE_SCANNED = 0.3
 
 
 def search(x: Array, slopes: Array, intercepts: Array, locate: bool) -> Winner:
-    if jax.default_backend() != "cpu" or not worth_planning(len(x), *slopes.shape, x.itemsize):
+    (rows, dim), planes = x.shape, len(slopes)
+    if jax.default_backend() != "cpu" or not worth_planning(rows, planes, dim, x.itemsize):
         return dense.search(x, slopes, intercepts, locate)
     plan = pruned.make_plan(x, slopes, intercepts)
     return lax.cond(

@@ -45,7 +45,8 @@ def apply(model: Model, x: ArrayLike, *, implementation: Implementation = "auto"
         One value for each element.
     """
     _require_model(model)
-    return _apply(model, *as_floats(x=x), implementation)
+    (x,) = as_floats(x=x)
+    return _apply(model, x, implementation)
 
 
 def lipschitz_bound(model: Model) -> Array:

@@ -32,7 +32,7 @@ class MaxAffine(Model):
     def _lipschitz_bound(self) -> Array:
         (slopes,) = as_floats(slopes=_flatten(self.slopes))
         slopes = jnp.where(self.intercepts[:, None] == -jnp.inf, 0, slopes)
-        # Scaling keeps the squares in range; the root must not see zero, where its slope is infinite.
+        # Scaling keeps the squares in range. The root has no slope at zero, so must not see it.
         scale = lax.stop_gradient(jnp.abs(slopes).max())
         squares = jnp.square(slopes / jnp.where(scale == 0, 1, scale)).sum(1)
         largest = jnp.where(scale == 0, 1, squares[jnp.argmax(squares)])

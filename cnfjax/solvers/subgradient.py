@@ -59,23 +59,23 @@ def _shortest_step(normals: Floats, room: Floats) -> tuple[Floats | None, Floats
     """Minimise `|h|` subject to `h @ normals <= room`; also return the multipliers, up to scale.
 
     This is Lawson and Hanson's reduction of least-distance programming to non-negative least
-    squares. It is accurate when the step is near 1 in length, so a long one is solved again in
-    units of itself.
+    squares. It is accurate for a step of about unit length. A longer one is solved again in units
+    of itself, which finds the binding constraints, and then computed from those.
     """
     lengths = np.maximum(np.linalg.norm(normals, axis=0), 1e-100)
-    system = -np.vstack([normals, room]) / lengths
-    system[-1] /= (unit := system[-1].max())
-    target = np.zeros(len(system))
-    target[-1] = 1
+    normals, room = normals / lengths, room / lengths
+    unit = first_unit = -room.min()
+    target = np.append(np.zeros(len(normals)), 1)
     for _ in range(3):
+        system = -np.vstack([normals, room / unit])
         weights, _ = nnls(system, target, maxiter=30 * sum(system.shape))
         residual = system @ weights - target
         if np.linalg.norm(residual) <= _CONFLICT * weights.sum():
             return None, weights / lengths
         step = unit * residual[:-1] / (residual @ residual)
-        stretch = np.linalg.norm(step) / unit
-        if stretch < 30:
+        if np.linalg.norm(step) < 30 * unit:
             break
-        system[-1] /= stretch
-        unit *= stretch
+        unit = np.linalg.norm(step)
+    if unit != first_unit:
+        step = np.linalg.lstsq(normals[:, weights > 0].T, room[weights > 0])[0]
     return step, weights / lengths
