@@ -27,10 +27,11 @@ def worth_planning(rows: int, planes: int, dim: int, itemsize: int) -> bool:
 
     The estimates are nanoseconds on two AVX2 cores; only their ratios matter.
     """
-    tile_size, leaf_size, levels = pruned.layout(rows, planes, dim)
+    tile_size, leaf_size, tile_levels, leaf_levels = pruned.layout(rows, planes, dim)
     rank = min(dim, pruned.MAX_RANK)
     scanning = rows * planes * 0.015 * (dim + 1) * itemsize / 4
     compiling = (3 + 0.7 * rank) * 1e9
-    ordering = (rows + planes) * (70 * levels + 10 * dim + 0.06 * dim**2)
+    ordering = 70 * (rows * tile_levels + planes * leaf_levels)
+    mapping = (rows + planes) * (10 * dim + 0.06 * dim**2)
     bounding = rows * planes / (tile_size * leaf_size) * 0.5 * rank
-    return 2 * scanning >= compiling and ordering + bounding <= 0.12 * scanning
+    return 2 * scanning >= compiling and mapping + ordering + bounding <= 0.12 * scanning

@@ -16,17 +16,18 @@ from cnfjax.kernel.pruned.scan import Plan, scan_candidates, schedule
 class Layout(NamedTuple):
     tile_size: int
     leaf_size: int
-    levels: int  # of k-d splits
+    tile_levels: int  # of k-d splits
+    leaf_levels: int
 
 
 # By rank. Smaller, rounder cells prune more, but cost more to make and to compare.
 _LAYOUTS = {
-    1: Layout(256, 256, 1),
-    2: Layout(128, 64, 2),
-    3: Layout(64, 32, 6),
-    4: Layout(64, 32, 8),
-    5: Layout(32, 32, 10),
-    6: Layout(64, 32, 6),
+    1: Layout(256, 256, 1, 1),
+    2: Layout(64, 256, 2, 2),
+    3: Layout(64, 128, 6, 3),
+    4: Layout(32, 128, 8, 4),
+    5: Layout(32, 128, 10, 5),
+    6: Layout(64, 128, 6, 6),
 }
 _MAX_PAIRS = 2**28  # of tiles and leaves: 32 MiB of candidate bits
 
@@ -38,14 +39,14 @@ def search(x: Array, slopes: Array, intercepts: Array, locate: bool) -> Winner:
 def make_plan(x: Array, slopes: Array, intercepts: Array) -> Plan:
     # A row that is not finite has no winner, and must not spoil the boxes of the others.
     frame = balanced_frame(jnp.where(jnp.isfinite(x), x, 0), slopes, intercepts)
-    tile_size, leaf_size, levels = layout(len(x), *slopes.shape)
-    tiles = ordering.cells(frame.rows, tile_size, levels)
-    leaves = ordering.cells(frame.slopes, leaf_size, levels)
+    tile_size, leaf_size, tile_levels, leaf_levels = layout(len(x), *slopes.shape)
+    tiles = ordering.cells(frame.rows, tile_size, tile_levels)
+    leaves = ordering.cells(frame.slopes, leaf_size, leaf_levels)
     return schedule(tiles, leaves, candidate_leaves(frame, tiles, leaves))
 
 
 def layout(rows: int, planes: int, dim: int) -> Layout:
-    tile_size, leaf_size, levels = _LAYOUTS[min(dim, MAX_RANK)]
+    tile_size, leaf_size, *levels = _LAYOUTS[min(dim, MAX_RANK)]
     excess = rows * planes / (tile_size * leaf_size * _MAX_PAIRS)
     doublings = max(0, math.ceil(math.log2(excess)))
-    return Layout(tile_size << doublings // 2, leaf_size << (doublings + 1) // 2, levels)
+    return Layout(tile_size << doublings // 2, leaf_size << (doublings + 1) // 2, *levels)
