@@ -2,6 +2,10 @@ import jax
 import pytest
 from hypothesis import HealthCheck, settings
 
+from cnfjax.kernel import fused
+
+fused.INTERPRET = jax.default_backend() != "gpu"
+
 # The library must work for users who forbid implicit promotion.
 jax.config.update("jax_numpy_rank_promotion", "raise")
 jax.config.update("jax_numpy_dtype_promotion", "strict")

@@ -175,8 +175,9 @@ def test_units_do_not_change_the_accuracy(units, factor, shift):
 @pytest.mark.parametrize(("x_shift", "y_shift", "name"), [(1e4, 0, "x"), (0, 1e6, "y")])
 def test_large_offsets_need_double_precision(x_shift, y_shift, name):
     x, y = X + x_shift, bowl(X) + y_shift
-    with pytest.warns(UserWarning, match=f"float32 cannot resolve {name}") as caught:
+    with pytest.warns(UserWarning, match="float32") as caught:
         reconstruct(x, y)
+    assert f"float32 cannot resolve {name}" in str(caught[0].message)
     assert caught[0].filename == __file__
     with jax.enable_x64(True):
         shifted = np.asarray(reconstruct(x, y)[0](QUERIES + x_shift)) - y_shift

@@ -12,7 +12,7 @@ from tests.references import assert_is_maximum, scores, seeds, tangents
 ROWS, PLANES = 1531, 2357
 
 
-@pytest.fixture(params=["dense", "pruned"])
+@pytest.fixture(params=["dense", "pruned", "gpu"])
 def implementation(request):
     return request.param
 

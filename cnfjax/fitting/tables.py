@@ -24,8 +24,12 @@ class Tables(NamedTuple):
         self, x: Floats, slopes: Floats, intercepts: Floats, stage: str
     ) -> tuple[Floats, Indices]:
         """Each row's largest score in double precision, and the plane that has it."""
+        spare = _rounded_size(len(slopes)) - len(slopes)
         search = partial(
-            argmax_affine, slopes=slopes, intercepts=intercepts, implementation=self.implementation
+            argmax_affine,
+            slopes=np.pad(slopes, ((0, spare), (0, 0)), mode="edge"),
+            intercepts=np.pad(intercepts, (0, spare), constant_values=-np.inf),
+            implementation=self.implementation,
         )
         with jax.enable_x64(True):
             planes = self._in_parts(search, x, stage).astype(np.intp)
@@ -42,6 +46,11 @@ class Tables(NamedTuple):
     ) -> np.ndarray:
         calls = -(-len(x) // _ROWS_PER_CALL)
         # Equal parts, filled up by wrapping around, compile once.
-        parts = np.resize(x, (calls, -(-len(x) // calls), *x.shape[1:]))
+        parts = np.resize(x, (calls, _rounded_size(-(-len(x) // calls)), *x.shape[1:]))
         found = [np.asarray(function(part)) for part in self.track(parts, stage)]
         return np.concatenate(found)[: len(x)]
+
+
+def _rounded_size(size: int) -> int:
+    """Small tables take far longer to compile than to search, so they share a few shapes."""
+    return size if size > 4096 else max(256, 1 << (size - 1).bit_length())

@@ -9,11 +9,16 @@ from jax import Array, lax
 from jax.custom_batching import custom_vmap
 from jax.typing import ArrayLike
 
-from cnfjax.kernel import auto, blocks, dense, pruned
+from cnfjax.kernel import auto, blocks, dense, gpu, pruned
 from cnfjax.kernel.blocks import Search, Winner
 
-Implementation = Literal["auto", "dense", "pruned"]
-_SEARCHES: dict[str, Search] = {"auto": auto.search, "dense": dense.search, "pruned": pruned.search}
+Implementation = Literal["auto", "dense", "pruned", "gpu"]
+_SEARCHES: dict[str, Search] = {
+    "auto": auto.search,
+    "dense": dense.search,
+    "pruned": pruned.search,
+    "gpu": gpu.search,
+}
 
 
 def max_affine(
@@ -34,7 +39,8 @@ def max_affine(
         slopes: Shaped `(K, d)`.
         intercepts: Shaped `(K,)`.
         implementation: `"dense"` scores every pair. `"pruned"` skips the planes that provably
-            lose. `"auto"` chooses; an explicit choice never falls back.
+            lose. `"gpu"` is a fused float32 kernel for NVIDIA GPUs. `"auto"` chooses; an explicit
+            choice never falls back.
 
     Returns:
         The maxima, shaped `(...)`.

@@ -30,7 +30,7 @@ def worth_planning(rows: int, planes: int, dim: int, itemsize: int) -> bool:
     tile_size, leaf_size, tile_levels, leaf_levels = pruned.layout(rows, planes, dim)
     rank = min(dim, pruned.MAX_RANK)
     scanning = rows * planes * 0.015 * (dim + 1) * itemsize / 4
-    compiling = (3 + 0.7 * rank) * 1e9
+    compiling = (3 + 0.9 * rank) * 1e9
     ordering = 70 * (rows * tile_levels + planes * leaf_levels)
     mapping = (rows + planes) * (10 * dim + 0.06 * dim**2)
     bounding = rows * planes / (tile_size * leaf_size) * 0.5 * rank

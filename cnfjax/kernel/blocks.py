@@ -58,6 +58,12 @@ def larger(a: Array, b: Array) -> Array:
     return lax.select(a > b, a, b)
 
 
+def keep_earlier(best: Winner, value: Array, plane: Array) -> Winner:
+    """Take in a later block, which wins only where it is strictly better."""
+    winner = None if best.plane is None else jnp.where(value > best.value, plane, best.plane)
+    return Winner(larger(value, best.value), winner)
+
+
 def first_best(scores: Array) -> Array:
     return lax.argmax(scores, scores.ndim - 1, jnp.int32)
 

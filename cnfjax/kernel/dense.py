@@ -60,7 +60,7 @@ def search_in_tiles(
             scores = blocks.score_table(rows, *map(interleave, block))
             group_scores = scores.reshape(height, group, -1).max(1)
             first = start + group * blocks.first_best(group_scores)
-            return _keep_earlier(best, group_scores.max(1), first), None
+            return blocks.keep_earlier(best, group_scores.max(1), first), None
 
         nothing = blocks.no_winner((height,), x.dtype, locate)
         best, _ = lax.scan(fold_block, nothing, _block_starts(len(slopes), width))
@@ -84,7 +84,7 @@ def _search_unrolled(x: Array, slopes: Array, intercepts: Array, locate: bool) -
             start, block_planes = block
             scores = (blocks.unrolled_score(columns, list(plane)) for plane in block_planes)
             value = reduce(lambda so_far, score: blocks.larger(score, so_far), scores, best.value)
-            return _keep_earlier(best, value, start)._replace(value=value), None
+            return blocks.keep_earlier(best, value, start)._replace(value=value), None
 
         nothing = blocks.no_winner((height,), x.dtype, locate)
         best, _ = lax.scan(fold_block, nothing, (starts, planes.reshape(len(starts), width, -1)))
@@ -105,12 +105,6 @@ def map_row_tiles(
 
     nothing = blocks.no_winner((len(x),), x.dtype, locate)
     return lax.scan(fill_tile, nothing, _block_starts(len(x), height))[0]
-
-
-def _keep_earlier(best: Winner, value: Array, plane: Array) -> Winner:
-    """Take in a later block, which wins only where it is strictly better."""
-    winner = None if best.plane is None else jnp.where(value > best.value, plane, best.plane)
-    return Winner(blocks.larger(value, best.value), winner)
 
 
 def _even_share(total: int, most: int) -> int:

@@ -55,6 +55,11 @@ def lipschitz_bound(model: Model) -> Array:
     For a maximum of planes it is the largest norm of a slope, rounded up.
     """
     _require_model(model)
+    return _lipschitz_bound(model)
+
+
+@eqx.filter_jit
+def _lipschitz_bound(model: Model) -> Array:
     return model._lipschitz_bound()
 
 
