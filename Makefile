@@ -2,7 +2,7 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 
-.PHONY: demo test lint benchmarks
+.PHONY: demo test lint benchmarks gpu-compile
 
 demo: $(VENV)/.examples $(VENV)/.prices
 	$(BIN)/python notebooks/quickstart.py
@@ -20,6 +20,13 @@ benchmarks: $(VENV)/.benchmarks $(VENV)/.prices
 	$(BIN)/python -m benchmarks.dense
 	$(BIN)/python -m benchmarks.pruning
 	$(BIN)/python -m benchmarks.reconstruction
+
+# Needs Linux, a CUDA toolkit in CUDA_HOME, and 400 MB for JAX's CUDA compiler; no GPU.
+gpu-compile: $(VENV)/.test
+	version=$$($(BIN)/python -c 'import jax; print(jax.__version__)') && \
+	$(BIN)/python -m pip install -q --no-deps --upgrade --target build/cuda \
+		jax-cuda13-pjrt==$$version jax-cuda13-plugin==$$version
+	PYTHONPATH=build/cuda $(BIN)/python -m benchmarks.gpu_compile
 
 $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)

@@ -2,7 +2,6 @@
 
 import multiprocessing
 import os
-import platform
 import time
 from concurrent.futures import ProcessPoolExecutor
 from functools import partial
@@ -13,9 +12,7 @@ import numpy as np
 
 
 def print_machine():
-    print(
-        f"JAX {jax.__version__}, {jax.devices()[0].device_kind}, {os.cpu_count()} {platform.machine()} cores"
-    )
+    print(f"JAX {jax.__version__} on {jax.devices()[0].device_kind}, {os.cpu_count()} CPU cores")
 
 
 def print_row(*cells):

@@ -38,7 +38,7 @@ class Tiling(NamedTuple):
 def tiling_for(dim: int) -> Tiling:
     if dim <= 32:
         return Tiling(128, 128, 64, 8, 3)
-    return Tiling(128, 64, 64, 8, 2) if dim <= _MAX_RESIDENT_DIM else Tiling(128, 128, 32, 8, 3)
+    return Tiling(128, 64, 64, 8, 2) if dim <= _MAX_RESIDENT_DIM else Tiling(128, 64, 32, 8, 3)
 
 
 def search(

@@ -81,7 +81,7 @@ def scan_candidates(x: Array, slopes: Array, intercepts: Array, locate: bool, pl
 
 def _set_bits(words: Array, totals: Array, ranks: Array) -> Array:
     """The places of the set bits of these ranks. Past the last, some leaf, which does no harm."""
-    word = jnp.minimum(jnp.searchsorted(totals, ranks, side="right"), len(words) - 1)
+    word = jnp.searchsorted(totals[:-1], ranks, side="right", method="compare_all")
     bits, from_top = _take(words, word), _take(totals, word) - ranks
     bit = jnp.zeros_like(bits)
     for stride in (16, 8, 4, 2, 1):
