@@ -67,15 +67,12 @@ def main():
         errors = {
             name: measure.check(name, results[name], *table) for name in calls if name != "gradient"
         }
-        peers = [
-            min(seconds[block] for block in NUMPY_BLOCKS),
-            seconds["FAISS"],
-            seconds.get("KeOps"),
-        ]
-        ours = seconds["dense"]
+        numpy = min(seconds[block] for block in NUMPY_BLOCKS)
+        ours, peers = seconds["dense"], [numpy, seconds["FAISS"], seconds.get("KeOps")]
         measure.print_row(
             dim, round(1e3 * ours), compile_seconds, *(round(1e3 * s) if s else "" for s in peers),
-            min(filter(None, peers)) / ours, seconds["vmap"] / ours, seconds["gradient"] / ours, errors["dense"],
+            min(filter(None, peers)) / ours, seconds["vmap"] / ours, seconds["gradient"] / ours,
+            errors["dense"],
         )  # fmt: skip
 
 

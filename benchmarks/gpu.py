@@ -105,7 +105,7 @@ def race_peers(size, dims, small):
         }
         ours = seconds["fused"]
         measure.print_row(
-            dim, round(1e3 * ours), *(round(1e3 * peer_seconds.get(n, 0)) for n in ("XLA", "PyTorch")),
+            dim, round(1e3 * ours), *(round(1e3 * s) for s in peer_seconds.values()),
             min(peer_seconds.values()) / ours, ours / calculated_limit(size, dim),
             seconds["gradient"] / ours, compile_seconds, errors["fused"],
         )  # fmt: skip

@@ -76,8 +76,9 @@ def main():
         measure.check(name, results["dense"], *table)
         np.testing.assert_allclose(results["auto"], results["dense"], rtol=1e-5, atol=1e-5)
         measure.print_row(
-            name, seconds["dense"], seconds["auto"], seconds["dense"] / seconds["auto"], compile_seconds,
-            seconds["gradient"] / seconds["auto"], measure.check(name, results["auto"], *table),
+            name, seconds["dense"], seconds["auto"], seconds["dense"] / seconds["auto"],
+            compile_seconds, seconds["gradient"] / seconds["auto"],
+            measure.check(name, results["auto"], *table),
         )  # fmt: skip
 
     measure.print_header("2^20 x 2^20, d = 2, value and gradient", "s", "peak GiB of the process")

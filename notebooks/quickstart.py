@@ -104,7 +104,5 @@ for implementation in ("dense", "pruned"):
             cnfjax.max_affine(*table, implementation=implementation)
         )
         seconds.append(time.perf_counter() - start)
-    print(
-        f"  {implementation:6}  {seconds[1]:.2f} s ({seconds[0]:.1f} s the first time, with compiling)"
-    )
+    print(f"  {implementation:6}  {seconds[1]:.2f} s ({seconds[0]:.1f} s when it has to compile)")
 print(f"  They differ by at most {np.abs(values['dense'] - values['pruned']).max():.1g}")
