@@ -72,7 +72,7 @@ def main():
             "auto": auto,
             "gradient": measure.compiled(with_gradient("auto"), *table)[0],
         }
-        results, seconds = measure.race(calls, rounds=2 if table[0].shape[1] > 4 else 3)
+        results, seconds = measure.race(calls, rounds=2 if table[0].shape[1] > 4 else 4)
         measure.check(name, results["dense"], *table)
         np.testing.assert_allclose(results["auto"], results["dense"], rtol=1e-5, atol=1e-5)
         measure.print_row(

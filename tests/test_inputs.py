@@ -66,6 +66,7 @@ def test_scalar_samples_give_a_model_of_scalars():
         ({"y": 1j * bowl(X)}, "y must .* complex"),
         ({"y": 1e200 * bowl(X)}, "Change its units"),
         ({"gradients": X[:, :1]}, r"gradients is shaped \(60, 1\).*\(2,\)"),
+        ({"gradients": 1e50 * X}, "beyond float32"),
         ({"gradients": X[:5]}, "gradients has 5 rows and x 60"),
         ({"directions": np.ones((0, 2))}, r"directions is shaped \(0, 2\)"),
         ({"lipschitz": 0}, "lipschitz must be a positive"),
@@ -235,3 +236,10 @@ def test_a_column_that_is_zero_but_for_rounding_counts_as_constant():
     report, clean = reconstruct(x, bowl(X))[1], reconstruct(X, bowl(X))[1]
     assert report.lipschitz == pytest.approx(clean.lipschitz)
     assert report.model_lipschitz == pytest.approx(clean.model_lipschitz, rel=1e-5)
+
+
+@pytest.mark.filterwarnings("ignore:float32 cannot resolve")
+def test_an_offset_does_not_excuse_a_wrong_gradient():
+    x = np.linspace(0.1, 0.3, 5)
+    with pytest.raises(ValueError, match="tangent plane of row 0"):
+        reconstruct(x, 1e6 + x**2, gradients=2 * x + [0.1, 0, 0, 0, 0])

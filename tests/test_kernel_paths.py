@@ -8,7 +8,7 @@ import pytest
 from cnfjax import max_affine
 from cnfjax.kernel import auto, dense, pruned
 from tests.references import assert_is_maximum, scores, tangents
-from tests.test_kernel import make_table, search
+from tests.test_kernel import KINDS, make_table, search
 
 on_cpu = pytest.mark.skipif(jax.default_backend() != "cpu", reason="about the CPU's choices")
 
@@ -28,6 +28,33 @@ def test_the_accelerators_dense_path_on_small_tiles():
     table = make_table("tangents", np.random.default_rng(0), 3)
     found = jax.jit(lambda *table: dense.search_in_tiles(*table, True, (500, 700)))(*table)
     assert_is_maximum(table, *map(np.asarray, found))
+
+
+@pytest.mark.parametrize("dim", [2, 7])
+def test_pruning_loses_nothing_when_it_skips_most_of_the_table(monkeypatch, dim):
+    """Tiny cells do to a small table what the usual ones do to a large one."""
+    monkeypatch.setattr(pruned, "layout", lambda *sizes: pruned.Layout(4, 16, 4, 2))
+
+    @jax.jit
+    def run(*table):
+        plan = pruned.make_plan(*table)
+        return pruned.scan_candidates(*table, True, plan), plan.share_scanned()
+
+    shares = []
+    for seed, kind in enumerate(3 * KINDS):
+        table = make_table(kind, np.random.default_rng(seed), dim, 2_000, 6_000)
+        found, share = run(*table)
+        assert_is_maximum(table, *map(np.asarray, found))
+        shares.append(share)
+    assert min(shares) < 0.1
+
+    rng = np.random.default_rng(0)
+    basis = rng.integers(-2, 3, (2, dim))
+    x, points = rng.integers(-40, 41, (2_000, 2)) / 2, rng.integers(-20, 21, (6_000, 2))
+    ties = tuple(a.astype(np.float32) for a in (x @ basis, *tangents(points @ basis)))
+    found, share = run(*ties)
+    np.testing.assert_array_equal(found.plane, scores(*ties).argmax(1))
+    assert share < 0.2
 
 
 def test_pruned_with_the_large_cells_of_huge_tables(monkeypatch):

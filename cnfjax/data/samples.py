@@ -54,9 +54,8 @@ class Samples:
 
     def model_rounding(self, slopes: Floats) -> float:
         """How far storing and evaluating such planes in `dtype` can move them at a sample."""
-        terms = (self.points.shape[1] + 16) * np.abs(self.points).max(0) + np.abs(
-            self.origin.ravel()
-        )
+        reach = np.abs(self.points).max(0)
+        terms = (len(reach) + 16) * reach + np.abs(self.origin.ravel())
         size = (np.abs(slopes) @ terms).max() + abs(self.offset) + 2 * np.abs(self.values).max()
         return float(np.finfo(self.dtype).eps * size)
 

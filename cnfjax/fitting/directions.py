@@ -40,8 +40,10 @@ def from_gradients(request: Request, gradients: Floats) -> Planes:
     slopes, own = _model_slopes(request, gradients)
     intercepts, touched = _intercepts(request, slopes)
     gaps = samples.values - np.einsum("nd,nd->n", slopes[own], samples.points) - intercepts[own]
-    worst = int(gaps.argmax())
-    if gaps[worst] > slack + samples.model_rounding(slopes):
+    # The model's slopes are rounded, which is not the data's fault.
+    tilts = np.abs(slopes[own] - gradients) @ np.ptp(samples.points, axis=0)
+    worst = int((gaps - tilts).argmax())
+    if gaps[worst] - tilts[worst] > slack:
         raise refusals.crossing_tangent(samples, worst, touched[own[worst]], gaps[worst])
     return Planes(slopes, intercepts, request.lipschitz or longest)
 
@@ -94,6 +96,10 @@ def _model_slopes(request: Request, directions: Floats) -> tuple[Floats, Indices
         radius = request.lipschitz / (1 + 2.5 * norm_rounding(directions.shape[1], dtype))
         lengths = np.linalg.norm(directions, axis=1, keepdims=True)
         directions = directions * (radius / np.maximum(lengths, radius))
+    if (steepest := np.abs(directions).max()) > np.finfo(dtype).max:
+        raise ValueError(
+            f"A slope of {steepest:.3g} is beyond {dtype}. Change the units of x or y."
+        )
     rounded = directions.astype(dtype).astype(np.float64)
     firsts, places = distinct_rows(rounded)
     return rounded[firsts], places

@@ -46,7 +46,7 @@ def reconstruct(
             absolute error, on either side. Data that is off by less than this is accepted.
         lipschitz: A bound on the model's Lipschitz constant, in the Euclidean norm, everywhere.
         concave: Reconstruct a concave function.
-        implementation: See `max_affine`.
+        implementation: See `max_affine`. The work is in float64, which rules out `"gpu"`.
         progress: Show a bar on standard error for stages that take over a second.
 
     Returns:

@@ -23,7 +23,7 @@ def search(x: Array, slopes: Array, intercepts: Array, locate: bool) -> Winner:
 
 
 def worth_planning(rows: int, planes: int, dim: int, itemsize: int) -> bool:
-    """Whether pruning can repay its compile time in two calls, and costs little if it fails.
+    """Whether pruning can repay its compile time in a few calls, and costs little if it fails.
 
     The estimates are nanoseconds on two AVX2 cores; only their ratios matter.
     """
