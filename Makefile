@@ -36,7 +36,7 @@ $(VENV)/.prices: | $(BIN)/python
 	$(BIN)/python -m pip install -q --no-deps skfolio
 	touch $@
 
-# One stamp for each extra in pyproject.toml.
+# One stamp for each extra in pyproject.toml. pip would report skfolio's missing dependencies.
 $(VENV)/.%: pyproject.toml | $(BIN)/python
-	$(BIN)/python -m pip install -q -e ".[$*]"
+	$(BIN)/python -m pip install -q --no-warn-conflicts -e ".[$*]"
 	touch $@

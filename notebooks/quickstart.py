@@ -57,11 +57,12 @@ rmse = np.sqrt(np.mean((predicted - truth) ** 2))
 print(f"\nHeld-out RMSE {rmse:.4f}, which is {rmse / truth.std():.1%} of the standard deviation")
 
 # %% [markdown]
-# The model is a JAX function, so its gradient shows which stock adds risk at the margin.
+# The model is a JAX function, so it has a gradient. All the samples sum to 1, so that shows what
+# each stock adds at the margin compared with the average stock.
 
 # %%
 marginal_risks = jax.grad(model)(np.full(5, 0.2))
-print("Marginal risk at equal weights:")
+print("Marginal risk at equal weights, compared with the average stock:")
 print(pd.Series(np.asarray(marginal_risks), prices.columns).round(2).to_string())
 
 # %%
