@@ -36,9 +36,10 @@ class Tiling(NamedTuple):
 
 
 def tiling_for(dim: int) -> Tiling:
+    """Tiles that spill no registers on an H100 or an A100. They are not tuned by timing."""
     if dim <= 32:
         return Tiling(128, 128, 64, 8, 3)
-    return Tiling(128, 64, 64, 8, 2) if dim <= _MAX_RESIDENT_DIM else Tiling(128, 64, 32, 8, 3)
+    return Tiling(128, 32, 64, 8, 2) if dim <= _MAX_RESIDENT_DIM else Tiling(128, 64, 32, 8, 3)
 
 
 def search(
