@@ -1,27 +1,61 @@
 """Stand-ins for costly convex functionals that are convex and Lipschitz by construction."""
 
+from cnfjax.certify.audit import Audit, audit
+from cnfjax.certify.jensen import jensen_gap
+from cnfjax.certify.steepest import lipschitz_lower_bound
+from cnfjax.data.weights import from_weights
+from cnfjax.fitting.fit import fit
 from cnfjax.fitting.nets import ball_net, box_net, simplex_net
 from cnfjax.fitting.recipe import Recipe, uniform_recipe
 from cnfjax.fitting.reconstruct import reconstruct
-from cnfjax.fitting.report import ReconstructionReport
+from cnfjax.fitting.report import FitReport, ReconstructionReport
 from cnfjax.kernel import argmax_affine, max_affine
-from cnfjax.models import Functional, MaxAffine, apply, from_directions, lipschitz_bound
+from cnfjax.models import (
+    CNF,
+    Functional,
+    MaxAffine,
+    Params,
+    apply,
+    constrain,
+    from_directions,
+    init,
+    lipschitz_bound,
+    product_bound,
+    to_cnf,
+    to_params,
+    to_relu_mlp,
+)
 
 __version__ = "0.1.0"
 
 __all__ = [
+    "CNF",
+    "Audit",
+    "FitReport",
     "Functional",
     "MaxAffine",
+    "Params",
     "Recipe",
     "ReconstructionReport",
     "apply",
     "argmax_affine",
+    "audit",
     "ball_net",
     "box_net",
+    "constrain",
+    "fit",
     "from_directions",
+    "from_weights",
+    "init",
+    "jensen_gap",
     "lipschitz_bound",
+    "lipschitz_lower_bound",
     "max_affine",
+    "product_bound",
     "reconstruct",
     "simplex_net",
+    "to_cnf",
+    "to_params",
+    "to_relu_mlp",
     "uniform_recipe",
 ]

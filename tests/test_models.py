@@ -84,7 +84,7 @@ def test_the_gradient_at_a_kink_is_a_subgradient(model_of_abs):
 def test_a_wrong_element_or_model_is_named(model_of_abs):
     with pytest.raises(ValueError, match=r"\(6, 2\).*\(1, 2\)"):
         model_of_abs[0](np.ones((6, 2)))
-    with pytest.raises(ValueError, match="returns a pair"):
+    with pytest.raises(ValueError, match="return a pair"):
         apply(model_of_abs, np.ones((1, 2)))
 
 

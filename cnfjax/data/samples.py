@@ -23,7 +23,7 @@ class Samples:
         values: `sign * (y - offset)`, so they are meant to be convex.
         gradients: Those of `values`, if given.
         rows: The user's row number of each sample.
-        counts: How many of the user's rows each stands for.
+        weights: The total weight of the user's rows that each stands for; by default their number.
         origin: Shaped like an element. Like `offset`, it is exact in `dtype`.
         dtype: The precision of the model to be made.
         point_step, value_step, gradient_step: How coarsely each was rounded, by column.
@@ -33,7 +33,7 @@ class Samples:
     values: Floats
     gradients: Floats | None
     rows: Indices
-    counts: Indices
+    weights: Floats
     origin: Floats
     offset: float
     concave: bool
@@ -63,7 +63,9 @@ class Samples:
         return _run_starts(self.points)
 
 
-def read_samples(x: Any, y: Any, gradients: Any, *, concave: bool, dtype: np.dtype) -> Samples:
+def read_samples(
+    x: Any, y: Any, gradients: Any, weights: Any = None, *, concave: bool, dtype: np.dtype
+) -> Samples:
     x, y = finite_array("x", x), finite_array("y", y)
     if x.ndim == 0 or y.shape not in ((len(x),), (len(x), 1)):
         transposed = x.ndim == 2 and x.shape[1] == y.size
@@ -75,9 +77,11 @@ def read_samples(x: Any, y: Any, gradients: Any, *, concave: bool, dtype: np.dty
         raise ValueError(
             f"x is empty, shaped {x.shape}, with y {y.shape}; pass at least one sample."
         )
+    weights = np.ones(len(x)) if weights is None else _read_weights(weights, len(x))
+    used = np.flatnonzero(weights)
     points, values = x.reshape(len(x), -1), y.reshape(-1, 1)
-    check_resolution("x", points, dtype)
-    check_resolution("y", values, dtype)
+    check_resolution("x", points[used], dtype)
+    check_resolution("y", values[used], dtype)
 
     table = np.hstack([points, values])
     if gradients is not None:
@@ -87,7 +91,8 @@ def read_samples(x: Any, y: Any, gradients: Any, *, concave: bool, dtype: np.dty
                 f"gradients has {len(gradients)} rows and x {len(x)}; they must match."
             )
         table = np.hstack([table, gradients])
-    rows, places = distinct_rows(table)
+    firsts, places = distinct_rows(table[used])
+    rows = used[firsts]
     points, values = points[rows], values[rows]
 
     sign = -1 if concave else 1
@@ -97,7 +102,7 @@ def read_samples(x: Any, y: Any, gradients: Any, *, concave: bool, dtype: np.dty
         values=sign * (values - offset)[:, 0],
         gradients=None if gradients is None else sign * gradients[rows],
         rows=rows,
-        counts=np.bincount(places),
+        weights=np.bincount(places, weights[used]),
         origin=origin.reshape(x.shape[1:]),
         offset=float(offset[0]),
         concave=bool(concave),
@@ -106,6 +111,17 @@ def read_samples(x: Any, y: Any, gradients: Any, *, concave: bool, dtype: np.dty
         value_step=float(rounding_step(values)[0]),
         gradient_step=np.zeros_like(origin) if gradients is None else rounding_step(gradients),
     )
+
+
+def _read_weights(weights: Any, count: int) -> Floats:
+    weights = finite_array("weights", weights)
+    if weights.shape not in ((count,), (count, 1)):
+        raise ValueError(f"weights is shaped {weights.shape}, but there are {count} samples.")
+    if weights.min() < 0:
+        raise ValueError(f"weights is negative, first in row {np.argmax(weights < 0)}.")
+    if weights.max() == 0:
+        raise ValueError("weights is zero in every row, which leaves no samples.")
+    return weights.ravel()
 
 
 def read_slopes(name: str, slopes: Any, element_shape: tuple[int, ...]) -> Floats:

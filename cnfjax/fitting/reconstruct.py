@@ -130,7 +130,7 @@ def _report(
             stacklevel=3,
         )
     return ReconstructionReport(
-        rmse=float(np.sqrt(np.average(errors**2, weights=samples.counts))),
+        rmse=float(np.sqrt(np.average(errors**2, weights=samples.weights))),
         max_error=float(errors.max()),
         lipschitz=planes.lipschitz,
         lipschitz_estimated=request.lipschitz is None,

@@ -1,6 +1,10 @@
 """What a driver says about the model that it made."""
 
-from dataclasses import dataclass
+import math
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from cnfjax.data.arguments import Floats, Indices
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -37,6 +41,64 @@ class ReconstructionReport:
             f"  error on the samples  RMSE {self.rmse:.3g}, largest {self.max_error:.3g}",
             f"  Lipschitz constant    {self.lipschitz:.6g} ({source})",
             f"  the model's own       at most {self.model_lipschitz:.6g}",
+            f"  converged             {'yes' if self.converged else 'NO'}",
+        ]
+        return "\n".join(lines)
+
+
+class History(NamedTuple):
+    """A network's training, checked up to 40 times.
+
+    With the default loss, errors are root mean squares in the units of `y`. `gradients=` adds a
+    term to them, and another loss replaces them by the root of its mean, on a like scale.
+
+    Attributes:
+        steps: How many had been taken.
+        training: The error on the batches since the last check.
+        held_out: The error on the held-out samples.
+    """
+
+    steps: Indices
+    training: Floats
+    held_out: Floats
+
+
+@dataclass(frozen=True, kw_only=True)
+class FitReport:
+    """The second result of `fit`. Printing it gives a summary.
+
+    Attributes:
+        rmse: Weighted root mean square error on the samples, of the model as returned.
+        max_error: The largest such error.
+        held_out_rmse: An estimate of the error on new samples, noise included: that of each
+            network on the rows that it did not train on. Averaging the networks usually does
+            better. NaN below five distinct points, where nothing is held out.
+        lipschitz: A proven bound on the model's Lipschitz constant, `lipschitz_bound(model)`.
+        lipschitz_lower: A slope that the model reaches, from `lipschitz_lower_bound`.
+        converged: False if training blew up, or was still gaining fast when its steps ran out.
+        history: That of the network with the least held-out error.
+        samples: How many distinct samples there were.
+        networks: How many networks the model averages.
+    """
+
+    rmse: float
+    max_error: float
+    held_out_rmse: float
+    lipschitz: float
+    lipschitz_lower: float
+    converged: bool
+    history: History = field(repr=False)
+    samples: int
+    networks: int
+
+    def __str__(self) -> str:
+        networks = "one network" if self.networks == 1 else f"{self.networks} averaged networks"
+        held_out = "none" if math.isnan(self.held_out_rmse) else f"RMSE {self.held_out_rmse:.3g}"
+        lines = [
+            f"Fit of {networks} to {self.samples:,} distinct samples",
+            f"  error on the samples  RMSE {self.rmse:.3g}, largest {self.max_error:.3g}",
+            f"  held out              {held_out}",
+            f"  Lipschitz constant    between {self.lipschitz_lower:.6g} and {self.lipschitz:.6g}",
             f"  converged             {'yes' if self.converged else 'NO'}",
         ]
         return "\n".join(lines)

@@ -1,13 +1,20 @@
-"""What every model is: a pytree that evaluates itself and bounds its own slopes."""
+"""What every model is: a pytree that evaluates itself, around a convex core."""
 
 import abc
 import math
+from collections.abc import Callable
+from typing import NamedTuple, Self
 
 import equinox as eqx
+import jax
 from jax import Array
 from jax.typing import ArrayLike
 
 from cnfjax.kernel import Implementation, as_floats
+from cnfjax.models.numerics import contract
+from cnfjax.models.slope_sets import SlopeSet
+
+ArrayMap = Callable[[Array], Array]
 
 
 class Model(eqx.Module):
@@ -23,7 +30,8 @@ class Model(eqx.Module):
         """Values at points whose element axes are flattened into the last one."""
 
     @abc.abstractmethod
-    def _lipschitz_bound(self) -> Array: ...
+    def _core(self) -> "Core":
+        """A convex model with the same slopes, up to their sign."""
 
     def __call__(self, x: ArrayLike) -> Array:
         return apply(self, x)
@@ -33,34 +41,77 @@ class Model(eqx.Module):
         return id(self)
 
 
+class Change(NamedTuple):
+    """Turns a core `f` into `x -> gain * f(A x + shift)`.
+
+    Scaling a core's slopes, intercepts and temperatures together scales its values, so this
+    touches no weight. `slopes` maps flat rows `p` to `gain * p A`.
+    """
+
+    slopes: ArrayMap = lambda slopes: slopes
+    gain: Array | float = 1.0
+    shift: Array | None = None
+
+    def intercepts(self, intercepts: Array, slopes: Array) -> Array:
+        if self.shift is not None:
+            intercepts = intercepts + contract("...d,d->...", slopes, self.shift)
+        return self.gain * intercepts
+
+
+class Core(Model):
+    """A convex, Lipschitz function whose only contact with its input is through planes."""
+
+    @abc.abstractmethod
+    def _planes(self) -> tuple[Array, Array]:
+        """The flat slopes and the intercepts of those planes."""
+
+    @abc.abstractmethod
+    def _changed(self, change: Change) -> Self:
+        """The result takes flat elements."""
+
+    @abc.abstractmethod
+    def _slope_set(self, tight: bool) -> SlopeSet:
+        """A set that holds every subgradient; unless `tight`, one cheap enough to train with."""
+
+    def _raised(self, amount: float) -> Self:
+        """Plus a constant; for the cores that can be trained."""
+        raise NotImplementedError
+
+    def _map_constrained(self, positive: ArrayMap, gate: ArrayMap) -> Self:
+        """Map the arrays that must not be negative, and those that must lie in [0, 1]."""
+        return self
+
+    def _core(self) -> "Core":
+        return self
+
+
 def apply(model: Model, x: ArrayLike, *, implementation: Implementation = "auto") -> Array:
-    """Evaluate a model; `model(x)` is the same.
+    """Evaluate a model or raw parameters; `model(x)` is the same.
 
     Args:
-        model: What `reconstruct` or `from_directions` returned.
+        model: Any model, or what `init` or `to_params` returned.
         x: Elements shaped like the model's samples, after any leading batch axes.
-        implementation: See `max_affine`.
+        implementation: For a maximum of planes; see `max_affine`.
 
     Returns:
         One value for each element.
     """
-    _require_model(model)
-    (x,) = as_floats(x=x)
-    return _apply(model, x, implementation)
+    require_model(model)
+    return _apply(model, *as_floats(x=x), implementation)
 
 
-def lipschitz_bound(model: Model) -> Array:
-    """A proven upper bound on the model's Lipschitz constant, in the Euclidean norm.
+def require_model(model: object, name: str = "model") -> None:
+    if not isinstance(model, Model):
+        raise ValueError(
+            f"{name} must be a cnfjax model, not a {type(model).__name__}. "
+            "`reconstruct` and `fit` return a pair: model, report."
+        )
 
-    For a maximum of planes it is the largest norm of a slope, rounded up.
-    """
-    _require_model(model)
-    return _lipschitz_bound(model)
 
-
-@eqx.filter_jit
-def _lipschitz_bound(model: Model) -> Array:
-    return model._lipschitz_bound()
+def in_one_precision(model: Model, *arrays: Array) -> tuple[Model, list[Array]]:
+    leaves, structure = jax.tree.flatten(model)
+    cast = as_floats(**{f"array {i}": array for i, array in enumerate([*leaves, *arrays])})
+    return structure.unflatten(cast[: len(leaves)]), cast[len(leaves) :]
 
 
 @eqx.filter_jit
@@ -72,12 +123,5 @@ def _apply(model: Model, x: Array, implementation: Implementation) -> Array:
             f"x is shaped {x.shape}, but the model takes elements shaped {shape} "
             "after any batch axes."
         )
+    model, (x,) = in_one_precision(model, x)
     return model._evaluate(x.reshape(*batch, math.prod(shape)), implementation)
-
-
-def _require_model(model: object) -> None:
-    if not isinstance(model, Model):
-        raise ValueError(
-            f"model must be a cnfjax model, not a {type(model).__name__}. "
-            "`reconstruct` returns a pair: model, report."
-        )

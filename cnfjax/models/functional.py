@@ -6,18 +6,18 @@ import equinox as eqx
 import jax.numpy as jnp
 from jax import Array, lax
 
-from cnfjax.kernel import Implementation, as_floats
-from cnfjax.models.base import Model
+from cnfjax.kernel import Implementation
+from cnfjax.models.base import Core, Model
 
 
 class Functional(Model):
     """`x -> offset + core(x - origin)`, or `offset - core(x - origin)` if concave.
 
-    Drivers return these, to be evaluated and not trained. Keeping the origin and the offset apart
-    spares the core's products from cancelling when the data lies far from zero.
+    Drivers return these, to be evaluated; `to_params` makes one trainable. Keeping the origin and
+    the offset apart spares the core's products from cancelling when the data lies far from zero.
 
     Attributes:
-        core: A convex model.
+        core: A convex model, or raw parameters.
         origin: Shaped like an input; `None` for zero.
         offset: A scalar; `None` for zero.
         concave: Whether the core is negated.
@@ -35,11 +35,10 @@ class Functional(Model):
 
     def _evaluate(self, x: Array, implementation: Implementation) -> Array:
         if self.origin is not None:
-            x, origin = as_floats(x=x, origin=self.origin)
-            x = x - lax.broadcast_to_rank(origin.ravel(), x.ndim)
+            x = x - lax.broadcast_to_rank(self.origin.ravel(), x.ndim)
         value = self.core._evaluate(x, implementation)
         value = -value if self.concave else value
-        return value if self.offset is None else value + jnp.asarray(self.offset, value.dtype)
+        return value if self.offset is None else value + self.offset
 
-    def _lipschitz_bound(self) -> Array:
-        return self.core._lipschitz_bound()
+    def _core(self) -> Core:
+        return self.core._core()

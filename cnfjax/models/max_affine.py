@@ -1,17 +1,20 @@
 """The maximum of finitely many planes, and formula (3.1), which builds one from samples."""
 
-import math
+import dataclasses
+from typing import Self
 
 import equinox as eqx
 import jax.numpy as jnp
-from jax import Array, lax
+from jax import Array
 from jax.typing import ArrayLike
 
 from cnfjax.kernel import Implementation, as_floats, max_affine
-from cnfjax.models.base import Model
+from cnfjax.models.base import Change, Core
+from cnfjax.models.numerics import flatten, lengths, norm_rounding
+from cnfjax.models.slope_sets import SlopeSet, slope_set
 
 
-class MaxAffine(Model):
+class MaxAffine(Core):
     """`x -> max_j (x . slopes[j] + intercepts[j])`, which is convex whatever its arrays hold.
 
     Attributes:
@@ -27,16 +30,24 @@ class MaxAffine(Model):
         return self.slopes.shape[1:]
 
     def _evaluate(self, x: Array, implementation: Implementation) -> Array:
-        return max_affine(x, _flatten(self.slopes), self.intercepts, implementation=implementation)
+        return max_affine(x, flatten(self.slopes), self.intercepts, implementation=implementation)
 
-    def _lipschitz_bound(self) -> Array:
-        (slopes,) = as_floats(slopes=_flatten(self.slopes))
-        slopes = jnp.where(self.intercepts[:, None] == -jnp.inf, 0, slopes)
-        # Scaling keeps the squares in range. The root has no slope at zero, so must not see it.
-        scale = lax.stop_gradient(jnp.abs(slopes).max())
-        squares = jnp.square(slopes / jnp.where(scale == 0, 1, scale)).sum(1)
-        largest = jnp.where(scale == 0, 1, squares[jnp.argmax(squares)])
-        return scale * jnp.sqrt(largest) * (1 + norm_rounding(slopes.shape[1], slopes.dtype))
+    def _planes(self) -> tuple[Array, Array]:
+        return jnp.where(
+            self.intercepts[:, None] == -jnp.inf, 0, flatten(self.slopes)
+        ), self.intercepts
+
+    def _changed(self, change: Change) -> Self:
+        slopes, is_off = flatten(self.slopes), self.intercepts == -jnp.inf
+        intercepts = change.intercepts(jnp.where(is_off, 0, self.intercepts), slopes)
+        return dataclasses.replace(
+            self, slopes=change.slopes(slopes), intercepts=jnp.where(is_off, -jnp.inf, intercepts)
+        )
+
+    def _slope_set(self, tight: bool) -> SlopeSet:
+        slopes, _ = self._planes()
+        radius = lengths(slopes).max() * (1 + norm_rounding(slopes.shape[1], slopes.dtype))
+        return slope_set(jnp.zeros_like(slopes[0]), None, radius, 0 * radius)
 
 
 def from_directions(
@@ -60,6 +71,13 @@ def from_directions(
         >>> float(model(-0.5))
         0.5
     """
+    directions, points, values = read_formula(directions, x, y)
+    conjugate = max_affine(flatten(directions), points, -values, implementation=implementation)
+    return MaxAffine(directions, -conjugate)
+
+
+def read_formula(directions: ArrayLike, x: ArrayLike, y: ArrayLike) -> tuple[Array, Array, Array]:
+    """The directions shaped like samples, the flat points, and the values."""
     directions, x, y = as_floats(directions=directions, x=x, y=y)
     if x.ndim == 0 or x.size == 0 or y.shape not in ((len(x),), (len(x), 1)):
         raise ValueError(
@@ -70,16 +88,4 @@ def from_directions(
             f"directions is shaped {directions.shape} and x {x.shape}; "
             "each direction must be shaped like a sample."
         )
-    conjugate = max_affine(
-        _flatten(directions), _flatten(x), -y.ravel(), implementation=implementation
-    )
-    return MaxAffine(directions.reshape(-1, *x.shape[1:]), -conjugate)
-
-
-def norm_rounding(dim: int, dtype: jnp.dtype) -> float:
-    """A bound on the relative rounding error of a Euclidean norm, in any order of summation."""
-    return (dim / 4 + 3) * float(jnp.finfo(dtype).eps)
-
-
-def _flatten(elements: Array) -> Array:
-    return elements.reshape(len(elements), math.prod(elements.shape[1:]))
+    return directions.reshape(-1, *x.shape[1:]), flatten(x), y.ravel()

@@ -1,0 +1,1 @@
+"""Evidence about a function: audits of its convexity, and witnesses of its slopes."""

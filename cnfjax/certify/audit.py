@@ -1,0 +1,115 @@
+"""A search for a chord on which a function is not convex."""
+
+import functools
+from typing import NamedTuple
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+from jax.typing import ArrayLike
+
+from cnfjax.certify.climbing import climb
+from cnfjax.certify.jensen import Function, require_callable
+from cnfjax.certify.sampling import CHORDS_PER_BLOCK, survey
+from cnfjax.certify.subject import subject_of
+from cnfjax.data.arguments import finite_array, positive_integer, positive_number
+from cnfjax.kernel import as_floats
+from cnfjax.models import Model
+
+
+class Witness(NamedTuple):
+    """A chord and a place on it, in the order that `jensen_gap` takes them."""
+
+    a: Array
+    b: Array
+    t: Array
+
+
+class Audit(NamedTuple):
+    """What `audit` found. Under `vmap`, each field has one entry for each function.
+
+    Attributes:
+        passed: Whether `max_gap <= tolerance`. That is evidence of convexity, not a proof.
+        max_gap: The largest Jensen gap seen (of `-f`, if concave); infinite if a value was not finite.
+        max_slope: The largest slope seen, along chords or in gradients.
+        witness: Where `max_gap` was seen.
+        tolerance: The one that was stated or derived.
+    """
+
+    passed: Array
+    max_gap: Array
+    max_slope: Array
+    witness: Witness
+    tolerance: Array
+
+
+def audit(
+    f: Function,
+    points: ArrayLike,
+    *,
+    key: Array,
+    tolerance: float | Array | None = None,
+    concave: bool = False,
+    chords: int = 2**16,
+) -> Audit:
+    """Look for a failure of convexity in the convex hull of some points.
+
+    It tests random chords, then moves the most suspect ones to where they come nearest to failing.
+    It is a pure function, and its memory does not grow with `chords`.
+
+    Args:
+        f: A model, raw parameters, or a JAX callable of one element.
+        points: At least two elements, along the first axis.
+        key: A JAX random key.
+        tolerance: The largest gap that passes. By default, what rounding can explain, judged from
+            the dtype and from the values and slopes seen.
+        concave: Test for concavity.
+        chords: At least so many random chords are tested.
+
+    Example:
+        >>> import jax
+        >>> from cnfjax import audit
+        >>> points = jax.numpy.linspace(-2, 2, 9)
+        >>> [bool(audit(f, points, key=jax.random.key(0)).passed) for f in (abs, jax.numpy.cos)]
+        [True, False]
+    """
+    require_callable(f)
+    (points,) = as_floats(
+        points=points if isinstance(points, Array) else finite_array("points", points)
+    )
+    if points.ndim == 0 or len(points) < 2 or points.size == 0:
+        raise ValueError(f"points is shaped {points.shape}; a chord needs at least two rows.")
+    if tolerance is not None:
+        if not isinstance(tolerance, Array):
+            tolerance = positive_number("tolerance", tolerance, or_zero=True)
+        tolerance = jnp.asarray(tolerance, points.dtype)
+    settings = -1 if concave else 1, -(-positive_integer("chords", chords) // CHORDS_PER_BLOCK)
+    if isinstance(f, Model):
+        return _audit_model(f, *settings, points, key, tolerance)
+    # Traced afresh, since a cached trace would hide a change in what the callable refers to.
+    return jax.jit(functools.partial(_audit, f, *settings))(points, key, tolerance)
+
+
+def _audit(
+    f: Function, sign: int, blocks: int, points: Array, key: Array, stated: Array | None
+) -> Audit:
+    subject = subject_of(f, points, sign, stated)
+    survey_key, climb_key = jax.random.split(key)
+    found = lax.stop_gradient(survey(subject, survey_key, blocks))
+    tolerance = subject.tolerance(found.seen)
+    climbers = lax.stop_gradient(climb(subject, found.suspects.ends(), tolerance, climb_key))
+
+    gaps = jnp.concatenate([found.worst.scores, climbers.gaps])
+    ends = jnp.concatenate([found.worst.ends(), climbers.ends], 1)[:, jnp.argmax(gaps)]
+    a, b = ends.reshape(2, *points.shape[1:])
+    return Audit(
+        passed=gaps.max() <= tolerance,
+        max_gap=gaps.max(),
+        max_slope=jnp.maximum(found.steepest, climbers.steepest),
+        witness=Witness(a, b, jnp.asarray(0.5, points.dtype)),
+        tolerance=tolerance,
+    )
+
+
+_audit_model = eqx.filter_jit(_audit)

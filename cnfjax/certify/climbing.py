@@ -1,0 +1,90 @@
+"""An audit's second search: from suspect chords to worse ones, inside the points' convex hull."""
+
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+
+from cnfjax.certify.subject import Subject, midpoint_gaps, suspicion
+from cnfjax.models.numerics import contract, lengths, magnitude
+
+MOVES = 64
+_ANCHORS = 32
+
+
+class Climbers(NamedTuple):
+    """One chord a lane. `ends` and `uphill`, the score's gradient there, are (2, lanes, d)."""
+
+    ends: Array
+    uphill: Array
+    gaps: Array
+    scores: Array
+    steps: Array
+    steepest: Array
+
+
+def climb(subject: Subject, ends: Array, tolerance: Array, key: Array) -> Climbers:
+    """Raise each chord's suspicion. A move that helps is kept, and lengthens the next one.
+
+    Each end moves toward an average of random points that lie uphill of it, so it cannot leave the
+    hull. If the function has no derivative, a random direction stands in for uphill.
+    """
+    points, spreads = subject.points, subject.spreads[None, None]
+    differentiable = _has_gradient(subject)
+
+    def move(index: Array, state: Climbers) -> Climbers:
+        draws = jax.random.bits(jax.random.fold_in(key, index), (_ANCHORS,), jnp.uint32)
+        anchors = points[draws % len(points)]
+        centre = anchors.mean(0, keepdims=True)
+        offsets, uphill = anchors - centre, state.uphill
+        if not differentiable:
+            chosen = jnp.arange(uphill[..., 0].size).reshape(2, -1) * 7 // 3 % _ANCHORS
+            uphill = offsets[chosen] / spreads
+        uphill = uphill / magnitude(uphill)
+        rises = contract("eld,ad->ela", uphill, offsets / spreads[0])
+        rises -= (uphill * (state.ends - centre[None]) / spreads).sum(2, keepdims=True)
+        pulls = jnp.maximum(rises, 0)
+        # The end with less to gain moves less.
+        totals = pulls.sum(2, keepdims=True)
+        pulls, totals = (a / magnitude(totals, 0) for a in (pulls, totals))
+        shift = contract("ela,ad->eld", pulls, offsets) - totals * (state.ends - centre[None])
+        trial = state.ends + jnp.where(index == 0, 0, state.steps[None, :, None] * shift)
+
+        stops = jnp.concatenate([trial, trial[:1] + (trial[1:] - trial[:1]) / 2])
+        if differentiable:
+            values, pullback = jax.vjp(subject.evaluate, stops)
+            slopes = jnp.nan_to_num(pullback(jnp.ones_like(values))[0], posinf=0, neginf=0)
+        else:
+            values, slopes = subject.evaluate(stops), jnp.zeros_like(stops)
+        gaps, span = (
+            midpoint_gaps(values[0], values[2], values[1]),
+            (trial[0] - trial[1]) / spreads[0],
+        )
+        scores = suspicion(gaps, tolerance, jnp.square(span).sum(1))
+        stretch = jnp.nan_to_num(-2 * jnp.minimum(scores, 0)[:, None] * span)
+        trial_uphill = (slopes[2:] - slopes[:2]) / 2 * spreads + jnp.stack([stretch, -stretch])
+
+        better = scores > state.scores
+        return Climbers(
+            jnp.where(better[None, :, None], trial, state.ends),
+            jnp.where(better[None, :, None], trial_uphill, state.uphill),
+            jnp.where(better, gaps, state.gaps),
+            jnp.where(better, scores, state.scores),
+            jnp.where(better, 2 * state.steps, 0.6 * state.steps).clip(1e-4, 0.5),
+            jnp.maximum(state.steepest, lengths(slopes).max()),
+        )
+
+    # The first move stays put, and only measures.
+    unknown = jnp.full(ends.shape[1], -jnp.inf, ends.dtype)
+    steps, zero = jnp.full_like(unknown, 0.01), jnp.zeros((), ends.dtype)
+    return lax.fori_loop(0, MOVES, move, Climbers(ends, 0 * ends, unknown, unknown, steps, zero))
+
+
+def _has_gradient(subject: Subject) -> bool:
+    """A `while_loop` or a callback can be evaluated, but has no reverse-mode derivative."""
+    try:
+        jax.eval_shape(jax.grad(lambda x: subject.evaluate(x).sum()), subject.points[:1])
+    except (ValueError, TypeError, NotImplementedError):
+        return False
+    return True

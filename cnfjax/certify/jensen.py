@@ -1,0 +1,47 @@
+"""The Jensen gap."""
+
+from collections.abc import Callable
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+from jax.typing import ArrayLike
+
+from cnfjax.kernel import as_floats
+from cnfjax.models import Model
+
+Function = Model | Callable[[Array], ArrayLike]
+
+
+def jensen_gap(f: Function, a: ArrayLike, b: ArrayLike, t: ArrayLike) -> Array:
+    """`f(t a + (1 - t) b) - t f(a) - (1 - t) f(b)`, which convexity keeps at or below zero.
+
+    Args:
+        f: A model, raw parameters, or a JAX callable of one element.
+        a: One end of the chord. A model takes leading batch axes; for a callable, use `vmap`.
+        b: The other end.
+        t: In [0, 1]: a scalar, or one for each chord.
+
+    Example:
+        >>> from cnfjax import jensen_gap
+        >>> float(jensen_gap(lambda x: x**2, -1.0, 1.0, 0.5))
+        -1.0
+    """
+    require_callable(f)
+    a, b, t = as_floats(a=a, b=b, t=t)
+    with jax.numpy_rank_promotion("allow"):
+        a, b = jnp.broadcast_arrays(a, b)
+        element_axes = len(f.element_shape) if isinstance(f, Model) else a.ndim - t.ndim
+        share = t.reshape(t.shape + (1,) * element_axes)
+        between = share * a + (1 - share) * b
+    at_a, at_b, inside, t = as_floats(a=f(a), b=f(b), between=f(between), t=t)
+    with jax.numpy_rank_promotion("allow"):
+        return inside - t * at_a - (1 - t) * at_b
+
+
+def require_callable(f: object) -> None:
+    if not callable(f):
+        raise ValueError(
+            f"f must be a model, raw parameters or a callable, not a {type(f).__name__}. "
+            "`reconstruct` and `fit` return a pair: model, report."
+        )

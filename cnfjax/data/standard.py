@@ -1,0 +1,66 @@
+"""Samples in the coordinates that networks train in: the principal axes of the scaled columns."""
+
+import warnings
+from typing import NamedTuple
+
+import numpy as np
+
+from cnfjax.data.arguments import Floats
+from cnfjax.data.samples import Samples
+from cnfjax.data.whitening import whiten
+
+_MAX_AXES = 512
+_MAX_WORK = 2**40
+
+
+class Standard(NamedTuple):
+    """Points and values of mean 0 and of variance 1 on average, whatever the user's units.
+
+    Attributes:
+        points: `samples.points @ encoder`, shaped (N, rank).
+        values: `samples.values / gain`.
+        gradients: Those of `values` with respect to `points`, if given.
+        encoder: Shaped (d, rank). `slope @ encoder.T` is the shortest user's slope with its effect.
+        decoder: `points @ decoder` gives `samples.points` back.
+        gain: Zero if the samples show nothing but a constant.
+    """
+
+    points: Floats
+    values: Floats
+    gradients: Floats | None
+    encoder: Floats
+    decoder: Floats
+    gain: float
+
+
+def standardise(samples: Samples) -> Standard:
+    count, dim = samples.points.shape
+    if count * dim * min(count, dim) > _MAX_WORK:
+        raise ValueError(
+            f"x has {count:,} distinct rows of {dim:,} numbers, too many to find their principal "
+            f"axes: N * d * min(N, d) may be {_MAX_WORK:.2g}. Pass fewer rows, or fewer columns."
+        )
+    hull = whiten(samples)
+    variances = np.square(hull.standard.scales)
+    if variances[_MAX_AXES:].sum() > 0.01 * variances.sum():
+        warnings.warn(
+            f"The model sees only the first {_MAX_AXES} principal axes of x, which leave out "
+            f"{variances[_MAX_AXES:].sum() / variances.sum():.0%} of its variance.",
+            stacklevel=3,
+        )
+    if len(variances):
+        encoder = hull.to_user.T @ hull.standard.matrix[:, :_MAX_AXES]
+        encoder = encoder / np.sqrt(variances[:_MAX_AXES].mean())
+    else:
+        encoder = np.zeros((dim, 1))
+    points = samples.points @ encoder
+    centred = points - points.mean(0)
+    decoder = centred.T @ samples.points / np.maximum(np.square(centred).sum(0), 1e-300)[:, None]
+
+    gradients = None if samples.gradients is None else samples.gradients @ decoder.T
+    gain = float(np.sqrt(np.square(samples.values).mean()))
+    if np.ptp(samples.values) == 0:
+        gain = 0.0 if gradients is None else float(np.abs(gradients).max())
+    values = samples.values / gain if gain else np.zeros(count)
+    gradients = None if gradients is None else gradients / (gain or 1)
+    return Standard(points, values, gradients, encoder, decoder, gain)

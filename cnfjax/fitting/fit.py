@@ -1,0 +1,203 @@
+"""The driver that trains convex networks."""
+
+import functools
+import math
+import warnings
+from collections.abc import Callable
+from typing import Any, Literal
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+from jax import Array
+from numpy.typing import ArrayLike
+
+from cnfjax.certify.steepest import lipschitz_lower_bound
+from cnfjax.data.arguments import positive_integer, positive_number
+from cnfjax.data.samples import Samples, read_samples
+from cnfjax.data.standard import Standard, standardise
+from cnfjax.data.whitening import warn_if_independent
+from cnfjax.fitting.curvature import warn_if_bent_wrongly
+from cnfjax.fitting.progress import tracker
+from cnfjax.fitting.report import FitReport, History
+from cnfjax.fitting.tables import Tables
+from cnfjax.fitting.training.objective import Loss, objective_of
+from cnfjax.fitting.training.selection import Trained, Workshop, holds_out
+from cnfjax.models import Change, Core, Functional, Model, Params, init, lipschitz_bound
+from cnfjax.models.base import require_model
+from cnfjax.models.conversions import unwrap
+from cnfjax.models.params import unconstrain
+
+Architecture = Callable[[Array, int], Params]
+
+_STRICT = functools.partial(init, widths=(48, 48), planes=128, skips=False)
+
+
+def fit(
+    x: ArrayLike,
+    y: ArrayLike,
+    *,
+    key: Array | None = None,
+    gradients: ArrayLike | None = None,
+    weights: ArrayLike | None = None,
+    lipschitz: float | None = None,
+    concave: bool = False,
+    strict: bool = False,
+    architecture: Architecture | None = None,
+    start: Model | None = None,
+    optimizer: optax.GradientTransformation | None = None,
+    loss: Literal["squared"] | Loss = "squared",
+    steps: int | None = None,
+    progress: bool = True,
+) -> tuple[Functional, FitReport]:
+    """Train a convex, Lipschitz function on samples, exact or noisy, in any dimension.
+
+    By default it tries several smooth convex designs on held-out rows, and averages up to eight
+    networks of the best ones. The model is for evaluation; `to_params` makes it trainable.
+
+    Args:
+        x: The points, along the first axis. The model takes elements shaped like them.
+        y: One value for each point.
+        key: A JAX random key; a fixed one by default. The same key gives the same model.
+        gradients: A gradient at each point, shaped like `x`, to be fitted too.
+        weights: How much each row counts. Zero leaves it out.
+        lipschitz: A hard bound on the model's Lipschitz constant, in the Euclidean norm.
+        concave: Fit a concave function.
+        strict: Train one network of Definition 2.2, with no smooth terms and no skips.
+        architecture: Train one network from `architecture(key, dim)`, which gives raw parameters
+            for scaled data, as `functools.partial(init, widths=(64, 64))` does.
+        start: Train on from this model or these raw parameters, in the units of `x` and `y`.
+        optimizer: An optax optimiser, in place of Adam with its self-tuning ridge.
+        loss: Or `loss(predicted, y)` for each sample, in the units of `y`, like `optax.huber_loss`.
+        steps: The most batches that a network trains on.
+        progress: Show a bar on standard error for stages that take over a second.
+
+    Returns:
+        The model, in JAX's default precision, and a report.
+
+    Raises:
+        ValueError: For malformed input. Data that bends the wrong way gets a warning.
+    """
+    if sum([bool(strict), architecture is not None, start is not None]) > 1:
+        raise ValueError("Pass only one of strict, architecture and start: each sets the network.")
+    if not (callable(loss) or (isinstance(loss, str) and loss == "squared")):
+        raise ValueError(f'loss must be "squared" or a function of predicted and y, not {loss!r}.')
+    if not (optimizer is None or isinstance(optimizer, optax.GradientTransformation)):
+        raise ValueError(f"optimizer must be like optax.adam(1e-2), not {optimizer!r}.")
+    lipschitz = None if lipschitz is None else positive_number("lipschitz", lipschitz)
+    steps = None if steps is None else positive_integer("steps", steps)
+    rng = _generator(key)
+    dtype = np.dtype(jnp.result_type(float))
+    samples = read_samples(x, y, gradients, weights, concave=concave, dtype=dtype)
+    standard, track = standardise(samples), tracker(progress)
+    warn_if_independent(samples)
+
+    # Scaled data needs no more than float32. A user's loss sees the offset again.
+    user_loss = loss if callable(loss) else None
+    objective = objective_of(
+        samples, standard, lipschitz, user_loss, dtype if user_loss else np.float32
+    )
+    workshop = Workshop(samples, standard, objective, steps, optimizer, rng, track)
+    if start is not None:
+        params = _in_standard_coordinates(start, samples, standard)
+        trained = workshop.best_of(lambda: params)
+    elif strict or architecture is not None:
+        build = _STRICT if architecture is None else architecture
+        trained = workshop.best_of(lambda: _built(build, rng, standard.points.shape[1]))
+    else:
+        trained = workshop.ensemble()
+
+    model, bound = _in_user_coordinates(trained.core, samples, standard, lipschitz)
+    predicted = Tables("auto", track).values(model, samples.points + samples.origin.ravel())
+    residuals = samples.values - samples.sign * (predicted - samples.offset)
+    warn_if_bent_wrongly(samples, standard, residuals)
+    return model, _report(workshop, trained, model, bound, residuals)
+
+
+def _generator(key: Array | None) -> np.random.Generator:
+    try:
+        return np.random.default_rng([0, 0] if key is None else np.array(jax.random.key_data(key)))
+    except TypeError:
+        raise ValueError(f"key must be like jax.random.key(0), not {key!r}.") from None
+
+
+def _built(architecture: Architecture, rng: np.random.Generator, dim: int) -> Params:
+    is_function = callable(architecture) and not isinstance(architecture, Model)
+    params = architecture(jax.random.key(rng.integers(2**31)), dim) if is_function else None
+    if not isinstance(params, Params) or params.units is not None or params.element_shape != (dim,):
+        raise ValueError(
+            "architecture must be a function of a key and a dimension that returns raw parameters "
+            "for that dimension, such as functools.partial(init, widths=(64, 64)). "
+            "Pass existing parameters as start."
+        )
+    return params
+
+
+def _in_standard_coordinates(start: Model, samples: Samples, standard: Standard) -> Params:
+    require_model(start, "start")
+    core, origin, offset, concave = unwrap(start)
+    if origin.size != samples.origin.size:
+        raise ValueError(
+            f"start takes elements shaped {start.element_shape}, but the rows of x are shaped "
+            f"{samples.origin.shape}."
+        )
+    if concave != samples.concave:
+        raise ValueError(f"start is {'concave' if concave else 'convex'}; pass concave={concave}.")
+    gain = 1 / (standard.gain or 1)
+    with jax.enable_x64(True):
+        change = Change(
+            lambda p: gain * p @ standard.decoder.T, gain, samples.origin.ravel() - origin
+        )
+        core = _cast(core, np.float64)._changed(change)
+        return unconstrain(core._raised(gain * samples.sign * (offset - samples.offset)))
+
+
+def _in_user_coordinates(
+    core: Core, samples: Samples, standard: Standard, lipschitz: float | None
+) -> tuple[Functional, float]:
+    """The model and its Lipschitz bound."""
+    gain, origin, offset = standard.gain, *_cast((samples.origin, samples.offset), samples.dtype)
+    while True:
+        change = Change(lambda p, gain=gain: gain * p @ standard.encoder.T, gain)
+        placed = _cast(jax.tree.map(np.float64, core)._changed(change), samples.dtype)
+        model = Functional(placed, origin=origin, offset=offset, concave=samples.concave)
+        bound = float(lipschitz_bound(model))
+        if lipschitz is None or not bound > lipschitz:
+            return model, bound
+        # Training met the bound, but rounding since then can leave it a hair over.
+        gain *= lipschitz / bound * (1 - 1e-6)
+
+
+def _cast(tree: Any, dtype: Any) -> Any:
+    return jax.tree.map(lambda leaf: jax.device_put(np.asarray(leaf, dtype)), tree)
+
+
+def _report(
+    workshop: Workshop, trained: Trained, model: Functional, bound: float, residuals: np.ndarray
+) -> FitReport:
+    samples, gain, best = workshop.samples, workshop.standard.gain, trained.runs[0]
+    steps, training, held_out = np.array(best.history).T
+    blew_up = not np.isfinite(training[-1])
+    if blew_up:
+        warnings.warn(
+            f"Training stopped being finite by step {steps[-1]:.0f}. The model is the best one "
+            "before that, and keeps its shape. Lower the learning rate, or check the loss.",
+            stacklevel=3,
+        )
+    least_by_then = held_out[: max(1, 3 * len(held_out) // 4)].min()
+    levelled_off = len(held_out) > 3 and best.error > 0.8 * least_by_then
+    squares = [run.squared_error for run in trained.runs]
+    return FitReport(
+        rmse=float(np.sqrt(np.average(residuals**2, weights=samples.weights))),
+        max_error=float(np.abs(residuals).max()),
+        held_out_rmse=gain * math.sqrt(trained.shares @ squares)
+        if holds_out(samples)
+        else math.nan,
+        lipschitz=bound,
+        lipschitz_lower=float(lipschitz_lower_bound(model).value),
+        converged=bool(not blew_up and (levelled_off or gain * best.error <= 0.02 * gain)),
+        history=History(steps.astype(np.intp), gain * training, gain * held_out),
+        samples=len(samples.rows),
+        networks=len(trained.runs),
+    )

@@ -1,0 +1,1 @@
+"""How `fit` trains networks and chooses among them."""

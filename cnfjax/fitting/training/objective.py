@@ -1,0 +1,113 @@
+"""The data and the loss, as the compiled training loop sees them."""
+
+from collections.abc import Callable
+from typing import Any
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from cnfjax.data.samples import Samples
+from cnfjax.data.standard import Standard
+from cnfjax.fitting.training.designs import MAX_COLUMNS
+from cnfjax.models import Change, Core
+from cnfjax.models.lipschitz import quick_bound
+from cnfjax.models.numerics import contract
+
+Loss = Callable[[Array, Array], Array]
+
+# Errors of slopes run larger than those of values, and jump at kinks.
+_GRADIENT_SHARE = 0.1
+
+
+class UserLoss(eqx.Module):
+    """A loss in the user's units, less its value at a perfect fit, over what a constant leaves."""
+
+    function: Loss = eqx.field(static=True)
+    offset: Array
+    factor: Array
+    baseline: Array
+
+    def __call__(self, predicted: Array, values: Array) -> Array:
+        predicted, values = (self.offset + self.factor * v for v in (predicted, values))
+        losses = self.function(predicted, values)
+        if jnp.shape(losses) not in (values.shape, ()):
+            raise ValueError(f"loss must give one number a sample, not the shape {losses.shape}.")
+        return (
+            jnp.broadcast_to(losses - self.function(values, values), values.shape) / self.baseline
+        )
+
+
+class Objective(eqx.Module):
+    """
+    Attributes:
+        points, values, gradients: Standardised, and padded so that like sizes compile once.
+        columns: The slope of each of the user's scaled columns; none if there are too many.
+        metric: `slope @ metric` has the length of the user's slope over the stated `lipschitz`.
+    """
+
+    points: Array
+    values: Array
+    gradients: Array | None
+    columns: Array
+    metric: Array | None
+    user_loss: UserLoss | None
+
+    def bounded(self, core: Core) -> Core:
+        """The core, flattened until it meets `lipschitz`."""
+        if (metric := self.metric) is None:
+            return core
+        ratio = quick_bound(core._changed(Change(lambda p: contract("nd,de->ne", p, metric))))
+        factor = 1 / jnp.maximum(ratio, 1)
+        return core._changed(Change(lambda slopes: factor * slopes, factor))
+
+    def losses(self, evaluate: Callable[[Array], Array], rows: Array) -> tuple[Array, Array]:
+        """Each row's loss, which is about 1 for a constant model, and its squared error."""
+        if self.gradients is None:
+            predicted, misfit = evaluate(self.points[rows]), 0.0
+        else:
+            predicted, pullback = jax.vjp(evaluate, self.points[rows])
+            (slopes,) = pullback(jnp.ones_like(predicted))
+            misfit = _GRADIENT_SHARE * jnp.square(slopes - self.gradients[rows]).sum(1)
+        squares = jnp.square(predicted - self.values[rows])
+        losses = squares if self.user_loss is None else self.user_loss(predicted, self.values[rows])
+        return losses + misfit, squares
+
+
+def objective_of(
+    samples: Samples, standard: Standard, lipschitz: float | None, loss: Loss | None, dtype: Any
+) -> Objective:
+    def on_device(array: Any) -> Array:
+        return jax.device_put(np.asarray(array, dtype))
+
+    def padded(array: np.ndarray) -> Array:
+        rows = len(array) if len(array) > 2**14 else 2**14
+        return on_device(np.resize(array, (rows, *array.shape[1:])))
+
+    # Neighbouring columns of a finely sampled curve are alike, so hinges need only a few of them.
+    columns = standard.decoder.T[samples.points.std(0) > 0]
+    columns = columns / np.maximum((standard.points[:4096] @ columns.T).std(0), 1e-300)[:, None]
+    metric = user_loss = None
+    if lipschitz is not None:
+        metric = on_device(np.linalg.qr(standard.encoder, "r").T * standard.gain / lipschitz)
+    if loss is not None:
+        units = samples.offset, samples.sign * (standard.gain or 1)
+        unscaled = UserLoss(loss, *map(on_device, (*units, 1)))
+        values = on_device(standard.values)
+        baseline = np.average(unscaled(0 * values, values), weights=samples.weights)
+        if not (0 < baseline < np.inf or (baseline == 0 and not standard.values.any())):
+            raise ValueError(
+                "loss(predicted, y) must be finite, and least where the two are equal; "
+                f"but predicting the mean adds {baseline:.3g} to it."
+            )
+        user_loss = UserLoss(loss, *map(on_device, (*units, baseline or 1)))
+    return Objective(
+        padded(standard.points),
+        padded(standard.values),
+        None if standard.gradients is None else padded(standard.gradients),
+        on_device(columns if len(columns) <= MAX_COLUMNS else columns[:0]),
+        metric,
+        user_loss,
+    )

@@ -1,0 +1,125 @@
+"""Levenberg-Marquardt steps on a small smooth model, which go on where Adam's noise stops it.
+
+This is in NumPy because the Jacobian is simple, and JAX would take longer to compile it than the
+whole polish takes to run.
+"""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from cnfjax.data.arguments import Floats
+from cnfjax.models.smooth import Pools, Sum, Terms
+
+_WORK = 2e10  # in products, for one model
+_MIN_STEPS, _MAX_STEPS, _PATIENCE = 10, 60, 10
+_LOG_RANGE = 25
+
+
+class Rows(NamedTuple):
+    """Points with a column of ones, their values, and weights that sum to 1."""
+
+    points: Floats
+    values: Floats
+    weights: Floats
+
+
+def rows_of(points: Floats, values: Floats, weights: Floats) -> Rows:
+    return Rows(np.column_stack([points, np.ones(len(points))]), values, weights / weights.sum())
+
+
+def polished(core: Sum, training: Rows, held_out: Rows) -> tuple[Sum, float]:
+    """The state on the way that does best on the held-out rows, and its error there."""
+    start = flat = best = _packed(core)
+
+    def error_on(rows: Rows, flat: Floats) -> float:
+        return float(
+            np.sqrt(rows.weights @ np.square(_values(core, flat, rows.points)[0] - rows.values))
+        )
+
+    def cost(flat: Floats) -> float:
+        return error_on(training, flat) ** 2 + ridge * np.square(flat - start).sum()
+
+    count, roots = len(training.values), np.sqrt(training.weights)
+    steps = min(_MAX_STEPS, int(_WORK / (count + len(flat)) / len(flat) ** 2))
+    least, waited = error_on(held_out, flat), 0
+    damping = 1e-2 * least + 1e-12
+    for _ in range(steps if steps >= _MIN_STEPS else 0):
+        ridge = least**2 / count
+        values, jacobian = _values(core, flat, training.points, with_jacobian=True)
+        jacobian *= roots[:, None]
+        curvature = jacobian.T @ jacobian
+        slope = jacobian.T @ (roots * (values - training.values)) + ridge * (flat - start)
+        before = cost(flat)
+        for _ in range(8):
+            trial = flat - np.linalg.solve(curvature + (ridge + damping) * np.eye(len(flat)), slope)
+            if cost(trial) < before:
+                flat, damping = trial, max(damping / 3, 1e-13)
+                break
+            damping *= 4
+        error = error_on(held_out, flat)
+        best, least, waited = (flat, error, 0) if error < least else (best, least, waited + 1)
+        if waited == _PATIENCE:
+            break
+    return _unpacked(core, best), least
+
+
+def _packed(core: Sum) -> Floats:
+    pieces = [core.slope, core.intercept]
+    for terms in core.terms:
+        planes = np.concatenate([terms.slopes, np.asarray(terms.intercepts)[..., None]], 2)
+        pieces += [planes, *np.log(np.maximum([terms.temperatures, terms.weights], 1e-10))]
+    return np.concatenate([np.ravel(piece) for piece in pieces], dtype=np.float64)
+
+
+def _unpacked(core: Sum, flat: Floats) -> Sum:
+    used, all_terms = len(core.slope) + 1, []
+    for terms in core.terms:
+        count, size, dim = terms.slopes.shape
+        planes, logs, _ = np.split(flat[used:], np.cumsum([count * size * (dim + 1), 2 * count]))
+        used += len(planes) + len(logs)
+        planes, positive = (
+            planes.reshape(count, size, -1),
+            np.exp(logs.clip(-_LOG_RANGE, _LOG_RANGE)),
+        )
+        all_terms.append(
+            type(terms)(planes[..., :-1], planes[..., -1], *positive.reshape(2, count))
+        )
+    return Sum(flat[: len(core.slope)], flat[len(core.slope)], tuple(all_terms))
+
+
+def _values(
+    core: Sum, flat: Floats, points: Floats, with_jacobian: bool = False
+) -> tuple[Floats, Floats]:
+    core = _unpacked(core, flat)
+    values, blocks = points[:, :-1] @ core.slope + core.intercept, [points]
+    for terms in core.terms:
+        slopes, intercepts = terms._planes()
+        planes = (points[:, :-1] @ slopes.T + intercepts).reshape(
+            len(points), *terms.intercepts.shape
+        )
+        term_values, by_plane = _terms(terms, planes)
+        values = values + term_values @ terms.weights
+        if with_jacobian:
+            # A term scales with its planes and temperature together, so Euler's identity gives
+            # its derivative in the logarithm of the temperature.
+            by_temperature = term_values - (by_plane * planes).sum(2)
+            by_slope = (by_plane * terms.weights[:, None])[..., None] * points[:, None, None]
+            blocks += [
+                by_slope.reshape(len(points), -1),
+                by_temperature * terms.weights,
+                term_values * terms.weights,
+            ]
+    return values, np.hstack(blocks)
+
+
+def _terms(terms: Terms, planes: Floats) -> tuple[Floats, Floats]:
+    """Each term's value, and its derivative in each plane."""
+    temperatures = terms.temperatures
+    if isinstance(terms, Pools):
+        top = planes.max(2)
+        shares = np.exp(np.maximum((planes - top[..., None]) / temperatures[:, None], -60))
+        return top + temperatures * np.log(shares.mean(2)), shares / shares.sum(2, keepdims=True)
+    squares = np.square(planes).sum(2)
+    lengths = np.sqrt(squares + temperatures**2)
+    return squares / (lengths + temperatures), planes / lengths[..., None]

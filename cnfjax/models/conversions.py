@@ -1,0 +1,96 @@
+"""From one kind of model to another that computes the same."""
+
+import dataclasses
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from cnfjax.models.base import Change, Core, Model, in_one_precision, require_model
+from cnfjax.models.cnf import CNF, Layer
+from cnfjax.models.functional import Functional
+from cnfjax.models.max_affine import MaxAffine
+from cnfjax.models.params import Params, Units, constrain, unconstrain
+
+
+def to_cnf(model: Model) -> Model:
+    """Theorem 3.3: a maximum of planes as a CNF with the same values.
+
+    Its one hidden layer has identity weights, which are not stored, gates of 1 and a single group.
+    A `Functional` stays one, around that CNF.
+
+    Example:
+        >>> from cnfjax import MaxAffine, to_cnf
+        >>> float(to_cnf(MaxAffine([-1.0, 1.0], [0.0, 0.0]))(-2.0))
+        2.0
+    """
+    require_model(model)
+    model = constrain(model)
+    if isinstance(model, Functional):
+        return dataclasses.replace(model, core=to_cnf(model.core))
+    if isinstance(model, CNF):
+        return model
+    if not isinstance(model, MaxAffine):
+        raise ValueError(
+            "Only a maximum of planes equals a CNF, and this model has smooth terms. "
+            "`fit(strict=True)` trains a CNF."
+        )
+    dtype = jnp.result_type(model.slopes.dtype, float)
+    maximum = Layer(None, jnp.zeros(len(model.slopes), dtype), groups=len(model.slopes))
+    output = Layer(jnp.ones((1, 1), dtype), jnp.zeros(1, dtype))
+    return CNF(model.slopes, model.intercepts, (maximum, output))
+
+
+def to_params(model: Model) -> Params:
+    """Raw parameters that compute the model's values, and from which training can go on.
+
+    They take the model's own inputs. For a driver's model the leaves are of order one in any units,
+    so the usual learning rates work. Training keeps the convexity, but no `lipschitz=` bound.
+
+    Example:
+        >>> from cnfjax import apply, reconstruct, to_params
+        >>> params = to_params(reconstruct([-2, -1, 0, 1, 2], [4, 1, 0, 1, 4])[0])
+        >>> round(float(apply(params, 2.0)), 4)
+        4.0
+    """
+    require_model(model)
+    if isinstance(model, Params):
+        return model
+    core, origin, offset, concave = unwrap(model)
+    if not isinstance(model, Functional):
+        return unconstrain(core)
+    scales, gain = _natural_units(core)
+    factors = jnp.asarray(scales[None] / gain, core._planes()[0].dtype)
+    units = Units(
+        model.element_shape, tuple(origin.tolist()), tuple(scales.tolist()), offset, gain, concave
+    )
+    standard = unconstrain(core._changed(Change(lambda slopes: slopes * factors, 1 / gain)))
+    return Params(standard.unconstrained, units)
+
+
+def unwrap(model: Model) -> tuple[Core, np.ndarray, float, bool]:
+    """A trainable core, and the flat origin, the offset and the concavity that make it the model."""
+    model = in_one_precision(constrain(model))[0]
+    origin, offset, sign = np.zeros(model.element_shape).ravel(), 0.0, 1
+    while isinstance(model, Functional):
+        origin += 0 if model.origin is None else np.ravel(model.origin)
+        offset += 0 if model.offset is None else sign * float(model.offset)
+        model, sign = model.core, -sign if model.concave else sign
+    if isinstance(model, MaxAffine):
+        is_on = np.asarray(model.intercepts) > -np.inf
+        model = to_cnf(MaxAffine(*(np.asarray(a)[is_on] for a in jax.tree.leaves(model))))
+    return model._core(), origin, offset, sign < 0
+
+
+def _natural_units(core: Core) -> tuple[np.ndarray, float]:
+    """Units of the columns and the values in which the planes are of order one.
+
+    They are powers of two, so that changing to them rounds nothing.
+    """
+    slopes, intercepts = (np.asarray(array, np.float64) for array in core._planes())
+    gain = np.sqrt(np.square(intercepts).mean()) or 1.0
+    steepness = np.sqrt(np.square(slopes).mean(0) * slopes.shape[1])
+    steepness[steepness == 0] = steepness.max() or gain
+    # A column that training all but ignored must not vanish from the range of float32.
+    exponents = np.log2(np.append(gain / steepness, gain)).round().clip(-60, 60)
+    return 2 ** exponents[:-1], float(2 ** exponents[-1])

@@ -1,0 +1,112 @@
+"""For each unit of a network, an ellipsoid that holds its slopes, carried from layer to layer."""
+
+from typing import NamedTuple, Self
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+
+from cnfjax.models.numerics import contract, lengths, root
+from cnfjax.models.slope_sets import SlopeSet, hull, slope_set
+
+
+class Enclosures(NamedTuple):
+    """Unit `i` has its slopes in `sizes[i] * (centres[i] + the ellipsoid of shapes[i])`.
+
+    `sizes` bounds their length with no credit for cancelling, so the rest is of order one however
+    large the weights. A shape is d x d; or 1 x 1, the squared radius of a ball.
+    """
+
+    sizes: Array
+    centres: Array
+    shapes: Array
+
+    @classmethod
+    def of_planes(cls, slopes: Array, ellipsoids: bool) -> "Enclosures":
+        sizes, side = lengths(slopes), slopes.shape[1] if ellipsoids else 1
+        shapes = jnp.zeros((len(slopes), side, side), slopes.dtype)
+        return cls(sizes, _ratio(slopes, sizes[:, None]), shapes)
+
+    def mixed(self, weights: Array) -> Self:
+        sizes = contract("ui,i->u", weights, self.sizes)
+        shares = _ratio(weights * self.sizes[None], sizes[:, None])
+        widths = _widths(self.shapes)
+        shapes = contract("ui,ide->ude", shares, _ratio(self.shapes, widths[:, None, None]))
+        shapes = contract("ui,i->u", shares, widths)[:, None, None] * shapes
+        centres = contract("ui,id->ud", shares, self.centres)
+        return self._make([sizes, centres, _padded(shapes, 2 * len(widths))])
+
+    def shifted(self, slopes: Array) -> Self:
+        sizes = self.sizes + lengths(slopes)
+        _, centres, shapes = self._in_units_of(sizes)
+        return self._make([sizes, centres + _ratio(slopes, sizes[:, None]), shapes])
+
+    def pooled(self, members: Array, gates: Array | None) -> Self:
+        """Enclose the maximum over each row of `members`, of the units after their gates.
+
+        Its slopes are averages of the members' slopes, each shrunk by no more than its gate. So
+        they lie in the hull of the centres, shrunk or not, plus any shape that holds the others.
+        """
+        groups = jax.tree.map(lambda array: array[members], self)
+        sizes = groups.sizes.max(1)
+        _, centres, shapes = groups._in_units_of(sizes[:, None])
+        if gates is not None:
+            shrunk = centres * jnp.broadcast_to(gates, self.sizes.shape)[members][..., None]
+            centres = jnp.concatenate([centres, shrunk], 1)
+        if shapes.shape[-1] == 1:
+            centre = centres.mean(1)
+            radii = lengths(centres - centre[:, None]) + jnp.tile(
+                root(shapes[..., 0, 0]), (1, 1 if gates is None else 2)
+            )
+            return self._make([sizes, centre, jnp.square(radii.max(1))[:, None, None]])
+        centre, factor, missed = jax.vmap(hull)(centres)
+        identity = jnp.eye(shapes.shape[-1], dtype=shapes.dtype)[None]
+        parts = [
+            contract("grd,gre->gde", factor, factor),
+            jnp.square(missed)[:, None, None] * identity,
+            _dominating(shapes),
+        ]
+        widths = [_widths(part)[:, None, None] for part in parts]
+        shape = sum(widths) * sum(map(_ratio, parts, widths))
+        return self._make([sizes, centre, shape])
+
+    def weighted_sum(self, weights: Array, operations: int) -> SlopeSet:
+        """`operations` counts the terms of all the sums on the way here, to bound their rounding."""
+        weights, side = weights * self.sizes, self.shapes.shape[-1]
+        centre, epsilon = contract("u,ud->d", weights, self.centres), jnp.finfo(weights.dtype).eps
+        rounding = operations * float(epsilon) * weights.sum()
+        if side == 1:
+            return slope_set(centre, None, (weights * _widths(self.shapes)).sum(), rounding)
+        factors = jnp.linalg.cholesky(_padded(self.shapes, 2 * side)).swapaxes(1, 2)
+        return slope_set(centre, weights[:, None, None] * factors, 0 * rounding, rounding)
+
+    def _in_units_of(self, sizes: Array) -> Self:
+        shares = _ratio(self.sizes, sizes)[..., None]
+        return self._make([sizes, shares * self.centres, shares[..., None] ** 2 * self.shapes])
+
+
+def _dominating(shapes: Array) -> Array:
+    """For each row of shapes, one that holds them all: `(A + B + |A - B|) / 2`, in a tournament."""
+    while (count := shapes.shape[1]) > 1:
+        first, second = shapes[:, : (count + 1) // 2], shapes[:, count // 2 :]
+        axes = jnp.linalg.eigh(lax.stop_gradient(first - second))[1]
+        excess = jnp.abs((axes * contract("...de,...ea->...da", first - second, axes)).sum(-2))
+        absolute = contract("...da,...ea->...de", axes * excess[..., None, :], axes)
+        shapes = _padded((first + second + absolute) / 2, 4 * shapes.shape[-1])
+    return shapes[:, 0]
+
+
+def _padded(shapes: Array, operations: int) -> Array:
+    """Larger by more than the rounding of so many operations, and so positive definite."""
+    size = lax.stop_gradient(jnp.trace(shapes, axis1=-2, axis2=-1))[..., None, None]
+    margin = (operations + 8) * float(jnp.finfo(shapes.dtype).eps) * size + 1e-18
+    identity = jnp.eye(shapes.shape[-1], dtype=shapes.dtype)
+    return shapes + margin * lax.broadcast_to_rank(identity, shapes.ndim)
+
+
+def _widths(shapes: Array) -> Array:
+    return root(jnp.trace(shapes, axis1=-2, axis2=-1))
+
+
+def _ratio(part: Array, whole: Array) -> Array:
+    return part / jnp.where(whole == 0, 1, whole)

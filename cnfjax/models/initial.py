@@ -1,0 +1,121 @@
+"""A start for training a CNF."""
+
+import functools
+import math
+import numbers
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from cnfjax.models.cnf import CNF, Layer
+from cnfjax.models.numerics import contract
+from cnfjax.models.params import Params, unconstrain
+from cnfjax.models.partitions import Groups, group_count, read_groups, unit_count
+
+_PROBES = 64
+# Log-normal weights this uneven let a few inputs decide each unit. Even ones would make all the
+# units of a layer the same average.
+_UNEVENNESS = 2.0
+_GATE = 0.5
+
+
+def init(
+    key: Array,
+    dim: int,
+    *,
+    widths: Sequence[int] = (32, 32),
+    groups: int | Sequence[int | Sequence[Sequence[int]]] = 2,
+    planes: int = 64,
+    rank: int | None = None,
+    skips: bool = True,
+    shared_gates: bool = False,
+) -> Params:
+    """Raw parameters of a Definition 2.2 network, convex for every value of their leaves.
+
+    The start suits inputs and values of mean 0 and variance 1: each unit is centred on such inputs,
+    which cancels the mean that positive weights would pile up with depth.
+
+    Args:
+        key: A JAX random key.
+        dim: The length of an input.
+        widths: How many groups each hidden layer has. The depth is `len(widths) + 1`.
+        groups: How many units each group takes the maximum of. For each layer instead: a size, or
+            a partition of its units such as `[[0, 3], [1], [2, 4, 5]]`.
+        planes: How many affine functions of the input feed the first layer.
+        rank: Confine the planes and the skips to a trainable subspace of this dimension.
+        skips: Let every later layer see the input too.
+        shared_gates: One gate for each layer, not one for each unit.
+
+    Example:
+        >>> import jax
+        >>> from cnfjax import apply, init
+        >>> params = init(jax.random.key(0), 3, widths=(16, 2), groups=[4, [[0, 2], [1]]])
+        >>> apply(params, jax.numpy.ones((5, 3))).shape
+        (5,)
+    """
+    if not isinstance(widths, Sequence) or not widths:
+        raise ValueError(
+            f"widths must list at least one hidden layer, as in (32,); not {widths!r}."
+        )
+    sizes: dict[str, Any] = {"dim": dim, "planes": planes, "rank": 1 if rank is None else rank}
+    for name, size in [*sizes.items(), *(("each of widths", width) for width in widths)]:
+        if not isinstance(size, numbers.Integral) or int(size) < 1:
+            raise ValueError(f"{name} must be a positive integer, not {size!r}.")
+    if rank is not None and rank > dim:
+        raise ValueError(f"rank must be at most dim, {dim}, not {rank}.")
+    layers = []
+    for index, (width, entry) in enumerate(
+        zip(widths, read_groups(groups, len(widths)), strict=True)
+    ):
+        units = unit_count(entry, width)
+        if group_count(entry, units) != width:
+            raise ValueError(
+                f"groups of hidden layer {index} must have {width} parts, as in widths."
+            )
+        layers.append((units, entry))
+    return _draw(key, dim, planes, rank, tuple(layers), bool(skips), bool(shared_gates))
+
+
+@functools.partial(jax.jit, static_argnums=range(1, 7))
+def _draw(
+    key: Array,
+    dim: int,
+    planes: int,
+    rank: int | None,
+    hidden_layers: tuple[tuple[int, Groups], ...],
+    skips: bool,
+    shared_gates: bool,
+) -> Params:
+    inner, sizes = rank or dim, (*hidden_layers, (1, 1))
+    inputs = [planes, *(group_count(groups, units) for units, groups in hidden_layers)]
+    shapes = [(_PROBES, inner), (rank or 0, dim), (planes, inner), (planes,)]
+    for (units, _), count in zip(sizes, inputs, strict=True):
+        shapes += [(units, count), (units, inner), (units,)]
+    # One draw for everything: each separate one would take longer to compile than the network.
+    counts = [math.prod(shape) for shape in shapes]
+    pieces = jax.lax.split(jax.random.normal(key, (sum(counts),)), counts)
+    normals = (piece.reshape(shape) for piece, shape in zip(pieces, shapes, strict=True))
+
+    probes, basis = next(normals), next(normals) / dim**0.5
+    slopes, intercepts = next(normals) / inner**0.5, next(normals) / 2
+    hidden, layers = contract("md,bd->mb", slopes, probes) + intercepts[:, None], []
+    for index, (units, groups) in enumerate(sizes):
+        is_first, is_last = index == 0, index == len(hidden_layers)
+        weights = jax.nn.softmax((0.5 if is_last else _UNEVENNESS) * next(normals), axis=1)
+        if is_first:  # independent planes average out, where later units do not
+            weights = weights / jnp.linalg.norm(weights, axis=1, keepdims=True)
+        skip, scatter = next(normals) * (0 if is_last else 0.3 / inner**0.5), next(normals)
+        centring = -contract("ui,i->u", weights, hidden.mean(1))
+        layer = Layer(
+            weights,
+            centring + (0 if is_last else 0.3) * scatter,
+            None if is_last else jnp.full(() if shared_gates else units, _GATE, slopes.dtype),
+            skip if skips and not is_first else None,
+            groups,
+        )
+        hidden = layer._forward(hidden, probes)
+        layers.append(layer)
+    return unconstrain(CNF(slopes, intercepts, tuple(layers), basis if rank else None))

@@ -1,0 +1,50 @@
+"""Products and norms that keep their accuracy on every device and at every scale."""
+
+import math
+from collections.abc import Callable
+from functools import partial
+
+import jax.numpy as jnp
+from jax import Array, lax
+
+# GPUs would otherwise multiply in TF32, whose errors look like failures of convexity.
+contract = partial(jnp.einsum, precision="highest")
+
+_UNITS_PER_BATCH = 2**22
+
+
+def flatten(elements: Array) -> Array:
+    return elements.reshape(len(elements), math.prod(elements.shape[1:]))
+
+
+def magnitude(array: Array, axis: int | None = None) -> Array:
+    """A positive constant to divide by, so that squares stay in range."""
+    largest = lax.stop_gradient(jnp.abs(array).max(axis, keepdims=axis is not None))
+    return jnp.where(largest == 0, 1, largest)
+
+
+def root(squares: Array) -> Array:
+    """The square root, with a slope of zero at zero."""
+    return jnp.where(squares <= 0, 0, jnp.sqrt(jnp.where(squares <= 0, 1, squares)))
+
+
+def lengths(vectors: Array) -> Array:
+    scale = magnitude(vectors, -1)
+    return scale[..., 0] * root(jnp.square(vectors / scale).sum(-1))
+
+
+def norm_rounding(dim: int, dtype: jnp.dtype) -> float:
+    """A bound on the relative rounding error of a Euclidean norm, in any order of summation."""
+    return (dim / 4 + 3) * float(jnp.finfo(dtype).eps)
+
+
+def in_batches(evaluate: Callable[[Array], Array], x: Array, units: int) -> Array:
+    """Apply a function of rows, which holds `units` numbers for each, in bounded memory."""
+    rows = x.reshape(-1, x.shape[-1])
+    batches = -(-len(rows) * units // _UNITS_PER_BATCH)
+    if len(rows) <= 1 or batches <= 1:
+        return evaluate(rows).reshape(x.shape[:-1])
+    batches = min(batches, len(rows))
+    padded = jnp.pad(rows, ((0, -len(rows) % batches), (0, 0)), mode="edge")
+    values = lax.map(evaluate, padded.reshape(batches, -1, rows.shape[1]))
+    return values.ravel()[: len(rows)].reshape(x.shape[:-1])

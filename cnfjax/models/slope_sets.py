@@ -1,0 +1,142 @@
+"""Sets that hold all of a model's slopes, and how far from zero such a set can reach.
+
+A factor `F` stands for the ellipsoid `{z F : |z| <= 1}`, whose shape is `F^T F`. For any positive
+`s_i`, a sum of ellipsoids lies in the one of shape `(sum s_i) (sum Q_i / s_i)`, by Cauchy-Schwarz.
+Every search here only picks such free numbers, so stopping it anywhere leaves a valid bound.
+"""
+
+from collections.abc import Iterable
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from cnfjax.models.numerics import contract, lengths, magnitude, root
+
+_HULL_ROUNDS = 12
+_TUNING_ROUNDS = 30
+
+
+class SlopeSet(NamedTuple):
+    """The sum of a point, ellipsoids and a ball.
+
+    Attributes:
+        centre: Shaped (d,).
+        rows: Those of all the ellipsoids' factors, one after another.
+        ranks: How many rows each ellipsoid has.
+        radius: That of the ball.
+        rounding: How far rounding in all the above can have moved the set.
+    """
+
+    centre: Array
+    rows: Array
+    ranks: tuple[int, ...]
+    radius: Array
+    rounding: Array
+
+
+def slope_set(centre: Array, factors: Array | None, radius: Array, rounding: Array) -> SlopeSet:
+    """`factors` is shaped (ellipsoids, rows, d)."""
+    if factors is None:
+        return SlopeSet(centre, centre[None][:0], (), radius, rounding)
+    count, rank, dim = factors.shape
+    return SlopeSet(centre, factors.reshape(-1, dim), (rank,) * count, radius, rounding)
+
+
+def total(sets: Iterable[SlopeSet]) -> SlopeSet:
+    centres, rows, ranks, radii, roundings = zip(*sets, strict=True)
+    return SlopeSet(sum(centres), jnp.vstack(rows), sum(ranks, ()), sum(radii), sum(roundings))
+
+
+def hull(points: Array) -> tuple[Array, Array, Array]:
+    """The centre, factor and radius of an ellipsoid plus a tiny ball that hold the points.
+
+    The ellipsoid of least trace has the shape `C^(1/2)`, up to scale, where `C` is the points'
+    covariance under some weights. Raising the weights of the outermost points finds those.
+    """
+    scale, count = magnitude(points), len(points)
+    points = points / scale
+
+    def frame(weights: Array) -> tuple[Array, Array]:
+        """How to mix the offsets into a factor, and each offset's coordinates in it."""
+        offsets = lax.stop_gradient(points - contract("k,kd->d", weights, points)[None])
+        roots = jnp.sqrt(weights)[:, None]
+        left, spreads, axes = jnp.linalg.svd(roots * offsets, full_matrices=False)
+        inverse_roots = (jnp.sqrt(spreads) / (spreads + 1e-5 * magnitude(spreads)))[None]
+        return roots * left * inverse_roots, contract("kd,rd->kr", offsets, axes) * inverse_roots
+
+    def improve(state: tuple[Array, ...], _: None) -> tuple[tuple[Array, ...], None]:
+        weights = state[0]
+        mixing, coordinates = frame(weights)
+        raised = weights * jnp.square(coordinates / magnitude(coordinates)).sum(1) + 1e-4 / count
+        return (raised / raised.sum(), weights, mixing, coordinates), None
+
+    even = jnp.full(count, 1 / count, points.dtype)
+    blank = jnp.zeros((count, min(points.shape)), points.dtype)
+    # Two points need no search.
+    rounds = 1 if count <= 2 else _HULL_ROUNDS
+    (_, weights, mixing, coordinates), _ = lax.scan(
+        improve, (even, even, blank, blank), None, rounds
+    )
+    centre = contract("k,kd->d", weights, points)
+    offsets = points - centre[None]
+    factor = contract("kr,kd->rd", mixing, offsets)
+    missed = lengths(offsets - contract("kr,rd->kd", coordinates, factor)).max()
+    return scale * centre, scale * lengths(coordinates).max() * factor, scale * missed
+
+
+def reach(slopes: SlopeSet) -> Array:
+    """An upper bound on the length of the set's members, `rounding` aside."""
+    if not slopes.ranks:
+        return lengths(slopes.centre) + slopes.radius
+    rows, owners, scale = _all_rows(slopes)
+    return scale * spectral_norm(rows * _stretches(rows, rows, owners)) + slopes.radius
+
+
+def tuned_reach(slopes: SlopeSet) -> tuple[Array, Array]:
+    """A tighter `reach`, and a matrix of unit trace that weighs the directions that decide it.
+
+    The best `s_i` are the ellipsoids' widths under that matrix, which a power iteration finds.
+    """
+    rows, owners, scale = _all_rows(slopes)
+    frozen, dim = lax.stop_gradient(rows), rows.shape[1]
+    identity = np.eye(dim, dtype=rows.dtype)
+
+    def improve(_: int, state: tuple[Array, Array]) -> tuple[Array, Array]:
+        emphasis = state[0]
+        weighed = contract("nd,de->ne", frozen, emphasis + 1e-3 / dim * identity)
+        stretches = _stretches(frozen, weighed, owners)
+        shape = contract("nd,ne->de", frozen * stretches, frozen * stretches)
+        emphasis = contract("ab,bc,cd->ad", shape, emphasis, shape) + 1e-12 * identity
+        return emphasis / jnp.trace(emphasis), stretches
+
+    start = identity / dim, jnp.ones_like(frozen[:, :1])
+    emphasis, stretches = lax.fori_loop(0, _TUNING_ROUNDS, improve, start)
+    return scale * spectral_norm(rows * stretches) + slopes.radius, emphasis
+
+
+def spectral_norm(matrix: Array) -> Array:
+    """Rounded up. Its gradient is finite even where singular values coincide."""
+    scale = magnitude(matrix)
+    tall = (matrix if matrix.shape[0] >= matrix.shape[1] else matrix.T) / scale
+    gram = contract("nd,ne->de", tall, tall)
+    top = jnp.linalg.eigh(lax.stop_gradient(gram), symmetrize_input=False)[1][:, -1]
+    rounding = (len(tall) + 8 * len(gram)) * float(jnp.finfo(gram.dtype).eps)
+    return scale * root(contract("d,de,e->", top, gram, top) + rounding * jnp.trace(gram))
+
+
+def _all_rows(slopes: SlopeSet) -> tuple[Array, np.ndarray, Array]:
+    """The rows over their scale, the ellipsoid that each belongs to, and that scale."""
+    # The ellipsoids are symmetric, so the centre reaches as far as the segment through it and zero.
+    rows, ranks = jnp.vstack([slopes.centre[None], slopes.rows]), (1, *slopes.ranks)
+    scale = magnitude(rows)
+    return rows / scale, np.repeat(np.arange(len(ranks), dtype=np.int32), ranks), scale
+
+
+def _stretches(rows: Array, weighed: Array, owners: np.ndarray) -> Array:
+    """For each row, the root of `(sum s) / s_i`, which makes the rows one factor for the sum."""
+    squares = jax.ops.segment_sum((rows * weighed).sum(1), owners, owners[-1] + 1, True)
+    widths = jnp.sqrt(jnp.maximum(squares, 0) + 1e-24)
+    return jnp.sqrt(widths.sum() / widths)[owners, None]

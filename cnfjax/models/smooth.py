@@ -1,0 +1,142 @@
+"""Smooth convex terms, many to an array, and sums of cores: what `fit` makes by default."""
+
+import dataclasses
+from typing import Self
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+
+from cnfjax.kernel import Implementation
+from cnfjax.models import slope_sets
+from cnfjax.models.base import ArrayMap, Change, Core
+from cnfjax.models.numerics import contract, in_batches, lengths
+from cnfjax.models.slope_sets import SlopeSet, slope_set
+
+
+class Terms(Core):
+    """A weighted sum of terms, each a smooth convex function of a few planes.
+
+    Attributes:
+        slopes: Shaped (terms, planes, d).
+        intercepts: Shaped (terms, planes).
+        temperatures: Not negative, one a term. At zero the term has its sharp form.
+        weights: Not negative, one a term.
+    """
+
+    slopes: Array
+    intercepts: Array
+    temperatures: Array
+    weights: Array
+
+    @staticmethod
+    def _combine(planes: Array, temperatures: Array) -> Array:
+        """From (terms, planes, rows) and (terms, 1) to (terms, rows)."""
+        raise NotImplementedError
+
+    @property
+    def element_shape(self) -> tuple[int, ...]:
+        return self.slopes.shape[2:]
+
+    def _evaluate(self, x: Array, implementation: Implementation) -> Array:
+        temperatures = jnp.maximum(self.temperatures, 2 * float(jnp.finfo(x.dtype).tiny) ** 0.5)
+        slopes, intercepts = self._planes()
+
+        def forward(rows: Array) -> Array:
+            planes = contract("md,bd->mb", slopes, rows) + intercepts[:, None]
+            planes = planes.reshape(*self.intercepts.shape, len(rows))
+            return contract("g,gb->b", self.weights, self._combine(planes, temperatures[:, None]))
+
+        return in_batches(forward, x, self.intercepts.size)
+
+    def _planes(self) -> tuple[Array, Array]:
+        return self.slopes.reshape(-1, self.slopes.shape[2]), self.intercepts.ravel()
+
+    def _changed(self, change: Change) -> Self:
+        return type(self)(
+            change.slopes(self._planes()[0]).reshape(*self.intercepts.shape, -1),
+            change.intercepts(self.intercepts, self.slopes),
+            change.gain * self.temperatures,
+            self.weights,
+        )
+
+    def _map_constrained(self, positive: ArrayMap, gate: ArrayMap) -> Self:
+        return dataclasses.replace(
+            self, temperatures=positive(self.temperatures), weights=positive(self.weights)
+        )
+
+    def _rounding(self, size: Array) -> Array:
+        return (sum(self.slopes.shape) + 16) * float(jnp.finfo(size.dtype).eps) * size
+
+
+class Pools(Terms):
+    """Each term is `t log mean exp(planes / t)`, whose slopes are averages of the planes'."""
+
+    @staticmethod
+    def _combine(planes: Array, temperatures: Array) -> Array:
+        top = lax.stop_gradient(planes.max(1))
+        shares = jnp.exp((planes - top[:, None]) * (1 / temperatures[..., None]))
+        return top + temperatures * jnp.log(shares.mean(1))
+
+    def _slope_set(self, tight: bool) -> SlopeSet:
+        slopes = self.weights[:, None, None] * self.slopes
+        size = lengths(slopes).max(1).sum()
+        if not tight:
+            return slope_set(jnp.zeros_like(slopes[0, 0]), None, size, self._rounding(size))
+        centres, factors, radii = jax.vmap(slope_sets.hull)(slopes)
+        return slope_set(centres.sum(0), factors, radii.sum(), self._rounding(size))
+
+
+class Norms(Terms):
+    """Each term is `sqrt(|planes|^2 + t^2) - t`, whose slopes are `z @ slopes` with `|z| < 1`."""
+
+    @staticmethod
+    def _combine(planes: Array, temperatures: Array) -> Array:
+        squares = jnp.square(planes).sum(1)
+        # This form does not cancel where the term is nearly a quadratic.
+        return squares / (jnp.sqrt(squares + jnp.square(temperatures)) + temperatures)
+
+    def _slope_set(self, tight: bool) -> SlopeSet:
+        slopes = self.weights[:, None, None] * self.slopes
+        size = lengths(slopes.reshape(len(slopes), -1)).sum()
+        return slope_set(jnp.zeros_like(slopes[0, 0]), slopes, 0 * size, self._rounding(size))
+
+
+class Sum(Core):
+    """`x -> slope . x + intercept + the sum of the terms`."""
+
+    slope: Array
+    intercept: Array
+    terms: tuple[Core, ...]
+
+    @property
+    def element_shape(self) -> tuple[int, ...]:
+        return self.slope.shape
+
+    def _evaluate(self, x: Array, implementation: Implementation) -> Array:
+        affine = contract("...d,d->...", x, self.slope) + self.intercept
+        return sum((term._evaluate(x, implementation) for term in self.terms), affine)
+
+    def _planes(self) -> tuple[Array, Array]:
+        planes = [(self.slope[None], self.intercept[None]), *(t._planes() for t in self.terms)]
+        slopes, intercepts = zip(*planes, strict=True)
+        return jnp.concatenate(slopes), jnp.concatenate(intercepts)
+
+    def _changed(self, change: Change) -> Self:
+        return type(self)(
+            change.slopes(self.slope[None])[0],
+            change.intercepts(self.intercept, self.slope),
+            tuple(term._changed(change) for term in self.terms),
+        )
+
+    def _raised(self, amount: float) -> Self:
+        return dataclasses.replace(self, intercept=self.intercept + amount)
+
+    def _map_constrained(self, positive: ArrayMap, gate: ArrayMap) -> Self:
+        terms = tuple(term._map_constrained(positive, gate) for term in self.terms)
+        return dataclasses.replace(self, terms=terms)
+
+    def _slope_set(self, tight: bool) -> SlopeSet:
+        size, epsilon = lengths(self.slope), float(jnp.finfo(self.slope.dtype).eps)
+        affine = slope_set(self.slope, None, 0 * size, (len(self.slope) + 16) * epsilon * size)
+        return slope_sets.total([affine, *(term._slope_set(tight) for term in self.terms)])
