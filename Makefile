@@ -2,10 +2,13 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 
-.PHONY: demo test lint benchmarks gpu-compile
+.PHONY: demo notebooks test lint benchmarks gpu-compile
 
 demo: $(VENV)/.examples $(VENV)/.prices
 	$(BIN)/python notebooks/quickstart.py
+
+notebooks: demo
+	$(BIN)/python notebooks/training_loop.py
 
 test: $(VENV)/.test
 	$(BIN)/pytest -q -n 2 --dist worksteal
@@ -16,10 +19,19 @@ lint: $(VENV)/.lint
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
-benchmarks: $(VENV)/.benchmarks $(VENV)/.prices
+benchmarks: $(VENV)/.benchmarks $(VENV)/.prices build/klax/.installed
 	$(BIN)/python -m benchmarks.dense
 	$(BIN)/python -m benchmarks.pruning
 	$(BIN)/python -m benchmarks.reconstruction
+	$(BIN)/python -m benchmarks.certificates
+	$(BIN)/python -m benchmarks.paper
+	$(BIN)/python -m benchmarks.fitting --klax build/klax/bin/python
+
+# klax needs Python 3.12 or later, and gets its own choice of JAX.
+build/klax/.installed:
+	$(PYTHON) -m venv build/klax
+	build/klax/bin/python -m pip install -q klax
+	touch $@
 
 # Needs Linux, a CUDA toolkit in CUDA_HOME, and 400 MB for JAX's CUDA compiler; no GPU.
 gpu-compile: $(VENV)/.test

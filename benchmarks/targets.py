@@ -114,3 +114,17 @@ def nuclear(rng, x):
     """The sum of the singular values of an affine family of 3 x 3 matrices."""
     matrices = x @ rng.normal(size=(12, 9)) + rng.normal(size=9)
     return np.linalg.svd(matrices.reshape(-1, 3, 3), compute_uv=False).sum(1)
+
+
+@task(2000, 64, law="normal")
+def lookback(rng, x):
+    """The highest point of a random walk, plus a call on its mean."""
+    path = x.cumsum(1) / 8
+    return path.max(1) + np.maximum(path.mean(1) - 0.2, 0)
+
+
+@task(600, 2)
+def valley(rng, x):
+    """A smooth function of two variables."""
+    along, across = (x @ rng.normal(size=(2, 2))).T
+    return np.logaddexp(0, 3 * along) + np.cosh(across - along / 2)

@@ -25,3 +25,10 @@ settings.load_profile("seeded")
 def x64():
     with jax.enable_x64(True):
         yield
+
+
+@pytest.fixture(autouse=True)
+def optimisation(request):
+    """Compiling is most of the tests' time, and a third less without LLVM's optimisations."""
+    quick = request.node.get_closest_marker("quick_compile")
+    jax.config.update("jax_disable_most_optimizations", quick is not None)

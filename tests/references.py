@@ -1,8 +1,14 @@
 """Independent answers in float64, and data to ask them about."""
 
+import functools
+
+import jax
 import numpy as np
 from hypothesis import strategies as st
-from scipy.special import logsumexp, softmax
+from scipy.special import expit, logsumexp, softmax
+
+from cnfjax import init
+from cnfjax.models.smooth import Norms, Pools, Sum
 
 seeds = st.integers(0, 2**32 - 1)
 
@@ -50,3 +56,67 @@ def random_convex(rng, dim):
 
 def relative_rmse(predicted, truth):
     return np.sqrt(np.mean(np.square(np.asarray(predicted, np.float64) - truth))) / truth.std()
+
+
+LAYOUTS = {
+    "pairs": {"widths": (5, 4, 3)},
+    "uneven": {"widths": (3, 2), "groups": [[[0, 4, 5], [2], [1, 3]], [[0, 2], [3, 1]]]},
+    "rank two": {"widths": (2, 3), "groups": [5, 1], "rank": 2, "shared_gates": True},
+    "no skips": {"widths": (6,), "groups": 1, "skips": False},
+}
+
+
+@functools.cache
+def network(layout):
+    """Small raw parameters on three inputs."""
+    with jax.enable_x64(False):
+        return init(jax.random.key(0), 3, planes=7, **LAYOUTS[layout])
+
+
+def scrambled(params, seed, size=1.0):
+    rng = np.random.default_rng(seed)
+    return jax.tree.map(lambda a: (size * rng.normal(size=a.shape)).astype(a.dtype), params)
+
+
+def definition(params, x):
+    """(2.1) to (2.3), one group at a time, from the raw leaves."""
+    raw = jax.tree.map(lambda leaf: np.asarray(leaf, np.float64), params.unconstrained)
+    x = x if raw.basis is None else x @ raw.basis.T
+    hidden = x @ raw.slopes.T + raw.intercepts
+    for layer in raw.layers:
+        units = hidden @ np.logaddexp(0, layer.weights).T + layer.biases
+        units = units if layer.skips is None else units + x @ layer.skips.T
+        if layer.gates is not None:
+            units = np.maximum(units, 0) - expit(layer.gates) * np.maximum(-units, 0)
+        groups = layer.groups
+        groups = np.arange(units.shape[1]).reshape(-1, groups) if np.isscalar(groups) else groups
+        hidden = np.column_stack([units[:, list(group)].max(1) for group in groups])
+    return hidden[:, 0]
+
+
+def assert_convex(model, points, sign=1):
+    """Jensen's inequality between neighbouring rows, to float32 rounding."""
+    a, b = points, np.roll(points, 1, 0)
+    at_a, at_b, between = (np.asarray(model(p), np.float64) for p in (a, b, 0.25 * a + 0.75 * b))
+    assert np.isfinite([at_a, between]).all()
+    assert (sign * (between - 0.25 * at_a - 0.75 * at_b)).max() <= 1e-5 * np.abs(at_a).max()
+
+
+def smooth_model(seed, dim=3):
+    """A random model of the kind that `fit` makes."""
+    rng = np.random.default_rng(seed)
+
+    def terms(kind, count, size):
+        planes = rng.normal(size=(count, size, dim)), rng.normal(size=(count, size))
+        return kind(*planes, *rng.exponential(size=(2, count)))
+
+    parts = terms(Pools, 2, 5), terms(Norms, 4, 1), terms(Norms, 2, 2)
+    return jax.tree.map(np.float32, Sum(rng.normal(size=dim), rng.normal(), parts))
+
+
+def bowl(x):
+    return np.exp(x[:, 0] + x[:, 1] / 2) + (x[:, 1] - x[:, 2]) ** 2
+
+
+def bowl_gradient(x):
+    return np.exp(x @ [1, 0.5, 0])[:, None] * [1, 0.5, 0] + (x @ [0, 2, -2])[:, None] * [0, 1, -1]

@@ -231,6 +231,11 @@ def test_points_rounded_off_a_simplex_give_no_wild_slope(digits):
     np.testing.assert_allclose(model(x), y, atol=1e-5)
 
 
+def test_a_long_constant_column_is_not_taken_for_a_blurred_one():
+    x = np.column_stack([np.linspace(-1, 1, 300), np.full(300, 0.7)])
+    assert reconstruct(x, x[:, 0] ** 2)[1].converged
+
+
 def test_a_column_that_is_zero_but_for_rounding_counts_as_constant():
     x = np.column_stack([X, 1e-16 * np.random.default_rng(1).normal(size=60)])
     report, clean = reconstruct(x, bowl(X))[1], reconstruct(X, bowl(X))[1]

@@ -31,7 +31,8 @@ class Audit(NamedTuple):
 
     Attributes:
         passed: Whether `max_gap <= tolerance`. That is evidence of convexity, not a proof.
-        max_gap: The largest Jensen gap seen (of `-f`, if concave); infinite if a value was not finite.
+        max_gap: The largest Jensen gap seen (of `-f`, if concave). A value that is not finite
+            makes it infinite.
         max_slope: The largest slope seen, along chords or in gradients.
         witness: Where `max_gap` was seen.
         tolerance: The one that was stated or derived.
@@ -51,7 +52,7 @@ def audit(
     key: Array,
     tolerance: float | Array | None = None,
     concave: bool = False,
-    chords: int = 2**16,
+    chords: int = 2**17,
 ) -> Audit:
     """Look for a failure of convexity in the convex hull of some points.
 
@@ -95,10 +96,9 @@ def _audit(
     f: Function, sign: int, blocks: int, points: Array, key: Array, stated: Array | None
 ) -> Audit:
     subject = subject_of(f, points, sign, stated)
-    survey_key, climb_key = jax.random.split(key)
-    found = lax.stop_gradient(survey(subject, survey_key, blocks))
+    found = lax.stop_gradient(survey(subject, key, blocks))
     tolerance = subject.tolerance(found.seen)
-    climbers = lax.stop_gradient(climb(subject, found.suspects.ends(), tolerance, climb_key))
+    climbers = lax.stop_gradient(climb(subject, found.suspects.ends(), tolerance, key))
 
     gaps = jnp.concatenate([found.worst.scores, climbers.gaps])
     ends = jnp.concatenate([found.worst.ends(), climbers.ends], 1)[:, jnp.argmax(gaps)]

@@ -31,11 +31,11 @@ def climb(subject: Subject, ends: Array, tolerance: Array, key: Array) -> Climbe
     hull. If the function has no derivative, a random direction stands in for uphill.
     """
     points, spreads = subject.points, subject.spreads[None, None]
+    draws = jax.random.bits(key, (MOVES, _ANCHORS), jnp.uint32)
     differentiable = _has_gradient(subject)
 
     def move(index: Array, state: Climbers) -> Climbers:
-        draws = jax.random.bits(jax.random.fold_in(key, index), (_ANCHORS,), jnp.uint32)
-        anchors = points[draws % len(points)]
+        anchors = points[draws[index] % len(points)]
         centre = anchors.mean(0, keepdims=True)
         offsets, uphill = anchors - centre, state.uphill
         if not differentiable:

@@ -4,10 +4,8 @@ import numbers
 from typing import Any, SupportsFloat
 
 import numpy as np
-from numpy.typing import NDArray
 
-Floats = NDArray[np.float64]
-Indices = NDArray[np.intp]
+from cnfjax.arrays import Floats
 
 
 def finite_array(name: str, value: Any) -> Floats:

@@ -4,7 +4,7 @@ import warnings
 
 import numpy as np
 
-from cnfjax.data.arguments import Floats
+from cnfjax.arrays import Floats
 
 _SINGLE, _DOUBLE = float(np.finfo(np.float32).eps), float(np.finfo(np.float64).eps)
 
@@ -29,7 +29,7 @@ def check_resolution(name: str, array: Floats, dtype: np.dtype) -> None:
             f"{name} has values of size {size.max():.3g}, whose products {dtype} cannot hold. "
             "Change its units."
         )
-    spread = array.std(0)
+    spread = (array - array[0]).std(0)  # exactly zero for a constant, however its mean rounds
     blurred = (float(limits.eps) * size > 1e-4 * spread) & (spread > 16 * _DOUBLE * size)
     if dtype == np.float32 and blurred.any():
         column = np.argmax(blurred)

@@ -5,7 +5,8 @@ from typing import Any
 
 import numpy as np
 
-from cnfjax.data.arguments import Floats, Indices, finite_array
+from cnfjax.arrays import Floats, Indices
+from cnfjax.data.arguments import finite_array
 from cnfjax.data.precision import check_resolution, rounding_step
 
 # Values usually come out of a computation, so they are off by several roundings.
@@ -102,7 +103,7 @@ def read_samples(
         values=sign * (values - offset)[:, 0],
         gradients=None if gradients is None else sign * gradients[rows],
         rows=rows,
-        weights=np.bincount(places, weights[used]),
+        weights=np.bincount(places, weights[used]).astype(np.float64),
         origin=origin.reshape(x.shape[1:]),
         offset=float(offset[0]),
         concave=bool(concave),

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from cnfjax.data.arguments import Floats
+from cnfjax.arrays import Floats
 from cnfjax.data.samples import Samples
 from cnfjax.data.whitening import whiten
 

@@ -100,6 +100,6 @@ def _array(
     if (outside := (array < low) | (array > high)).any():
         place = np.argwhere(np.atleast_1d(outside))[0].tolist()
         raise ValueError(
-            f"{name} has {array[outside][0]:g} at {place}, but convexity needs it in [{low}, {high}]."
+            f"{name} has {array[outside][0]:g} at {place}, but must lie in [{low}, {high}]."
         )
     return jnp.asarray(array, dtype)

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from cnfjax.data.arguments import Floats
+from cnfjax.arrays import Floats
 from cnfjax.data.samples import Samples
 
 # A column this small beside the largest is what is left of a zero, such as sin(pi).

@@ -4,7 +4,7 @@ import warnings
 
 import numpy as np
 
-from cnfjax.data.arguments import Floats
+from cnfjax.arrays import Floats
 from cnfjax.data.samples import Samples
 from cnfjax.data.standard import Standard
 

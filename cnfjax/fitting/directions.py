@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from cnfjax.data.arguments import Floats, Indices
+from cnfjax.arrays import Floats, Indices
 from cnfjax.data.precision import rounding_step
 from cnfjax.data.samples import Samples, distinct_rows
 from cnfjax.data.whitening import whiten

@@ -117,9 +117,12 @@ def fit(
 
 def _generator(key: Array | None) -> np.random.Generator:
     try:
-        return np.random.default_rng([0, 0] if key is None else np.array(jax.random.key_data(key)))
+        words = jax.random.key_data(jax.random.key(0) if key is None else key)
     except TypeError:
-        raise ValueError(f"key must be like jax.random.key(0), not {key!r}.") from None
+        words = None
+    if words is None or words.ndim != 1:
+        raise ValueError(f"key must be one key like jax.random.key(0), not {key!r}.")
+    return np.random.default_rng(np.asarray(words))
 
 
 def _built(architecture: Architecture, rng: np.random.Generator, dim: int) -> Params:
@@ -146,9 +149,7 @@ def _in_standard_coordinates(start: Model, samples: Samples, standard: Standard)
         raise ValueError(f"start is {'concave' if concave else 'convex'}; pass concave={concave}.")
     gain = 1 / (standard.gain or 1)
     with jax.enable_x64(True):
-        change = Change(
-            lambda p: gain * p @ standard.decoder.T, gain, samples.origin.ravel() - origin
-        )
+        change = _substitution(standard.decoder, gain, samples.origin.ravel() - origin)
         core = _cast(core, np.float64)._changed(change)
         return unconstrain(core._raised(gain * samples.sign * (offset - samples.offset)))
 
@@ -157,16 +158,21 @@ def _in_user_coordinates(
     core: Core, samples: Samples, standard: Standard, lipschitz: float | None
 ) -> tuple[Functional, float]:
     """The model and its Lipschitz bound."""
-    gain, origin, offset = standard.gain, *_cast((samples.origin, samples.offset), samples.dtype)
+    origin, offset = _cast((samples.origin, samples.offset), samples.dtype)
+    core, gain = jax.tree.map(np.float64, core), standard.gain
     while True:
-        change = Change(lambda p, gain=gain: gain * p @ standard.encoder.T, gain)
-        placed = _cast(jax.tree.map(np.float64, core)._changed(change), samples.dtype)
+        placed = _cast(core._changed(_substitution(standard.encoder, gain)), samples.dtype)
         model = Functional(placed, origin=origin, offset=offset, concave=samples.concave)
         bound = float(lipschitz_bound(model))
         if lipschitz is None or not bound > lipschitz:
             return model, bound
         # Training met the bound, but rounding since then can leave it a hair over.
         gain *= lipschitz / bound * (1 - 1e-6)
+
+
+def _substitution(matrix: Any, gain: float, shift: Any = None) -> Change:
+    """To `z -> gain * f(z @ matrix + shift)`."""
+    return Change(lambda slopes: gain * slopes @ matrix.T, gain, shift)
 
 
 def _cast(tree: Any, dtype: Any) -> Any:

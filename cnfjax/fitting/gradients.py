@@ -5,7 +5,7 @@ from collections.abc import Iterator
 import numpy as np
 from scipy.spatial.distance import cdist
 
-from cnfjax.data.arguments import Floats, Indices
+from cnfjax.arrays import Floats, Indices
 from cnfjax.data.whitening import Whitening
 from cnfjax.fitting.progress import Track
 

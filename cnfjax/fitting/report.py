@@ -4,7 +4,7 @@ import math
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from cnfjax.data.arguments import Floats, Indices
+from cnfjax.arrays import Floats, Indices
 
 
 @dataclass(frozen=True, kw_only=True)

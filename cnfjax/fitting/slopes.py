@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from cnfjax.data.arguments import Floats
+from cnfjax.arrays import Floats
 from cnfjax.data.samples import Samples
 from cnfjax.data.whitening import Metric, Whitening
 from cnfjax.fitting import refusals

@@ -7,7 +7,7 @@ from typing import NamedTuple
 import jax
 import numpy as np
 
-from cnfjax.data.arguments import Floats, Indices
+from cnfjax.arrays import Floats, Indices
 from cnfjax.fitting.progress import Track
 from cnfjax.kernel import Implementation, argmax_affine
 from cnfjax.models import Model, apply

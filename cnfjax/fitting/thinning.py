@@ -3,7 +3,7 @@
 import numpy as np
 from numpy.typing import NDArray
 
-from cnfjax.data.arguments import Floats, Indices
+from cnfjax.arrays import Floats, Indices
 from cnfjax.fitting.tables import Tables
 
 # The most samples, and planes, in one cover problem; its table takes a byte for each pair.

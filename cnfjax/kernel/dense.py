@@ -66,7 +66,7 @@ def search_in_tiles(
         best, _ = lax.scan(fold_block, nothing, _block_starts(len(slopes), width))
         return blocks.rescan(rows, slopes, intercepts, best, group)
 
-    return map_row_tiles(search_rows, x, height, locate)
+    return _map_row_tiles(search_rows, x, height, locate)
 
 
 def _search_unrolled(x: Array, slopes: Array, intercepts: Array, locate: bool) -> Winner:
@@ -90,10 +90,10 @@ def _search_unrolled(x: Array, slopes: Array, intercepts: Array, locate: bool) -
         best, _ = lax.scan(fold_block, nothing, (starts, planes.reshape(len(starts), width, -1)))
         return blocks.rescan(rows, slopes, intercepts, best, width)
 
-    return map_row_tiles(search_rows, x, height, locate)
+    return _map_row_tiles(search_rows, x, height, locate)
 
 
-def map_row_tiles(
+def _map_row_tiles(
     search_rows: Callable[[Array], Winner], x: Array, height: int, locate: bool
 ) -> Winner:
     """Search `height` rows at a time, with no padded copy of `x`."""

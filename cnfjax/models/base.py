@@ -40,6 +40,10 @@ class Model(eqx.Module):
         # `jax.jit(model)` hashes its function, and arrays cannot be hashed by value.
         return id(self)
 
+    def __eq__(self, other: object) -> bool:
+        # JAX's caches compare functions while tracing, where comparing arrays would fail.
+        return self is other
+
 
 class Change(NamedTuple):
     """Turns a core `f` into `x -> gain * f(A x + shift)`.
@@ -73,9 +77,9 @@ class Core(Model):
     def _slope_set(self, tight: bool) -> SlopeSet:
         """A set that holds every subgradient; unless `tight`, one cheap enough to train with."""
 
+    @abc.abstractmethod
     def _raised(self, amount: float) -> Self:
-        """Plus a constant; for the cores that can be trained."""
-        raise NotImplementedError
+        """Plus a constant."""
 
     def _map_constrained(self, positive: ArrayMap, gate: ArrayMap) -> Self:
         """Map the arrays that must not be negative, and those that must lie in [0, 1]."""
@@ -97,7 +101,8 @@ def apply(model: Model, x: ArrayLike, *, implementation: Implementation = "auto"
         One value for each element.
     """
     require_model(model)
-    return _apply(model, *as_floats(x=x), implementation)
+    (x,) = as_floats(x=x)
+    return _apply(model, x, implementation)
 
 
 def require_model(model: object, name: str = "model") -> None:
@@ -111,7 +116,7 @@ def require_model(model: object, name: str = "model") -> None:
 def in_one_precision(model: Model, *arrays: Array) -> tuple[Model, list[Array]]:
     leaves, structure = jax.tree.flatten(model)
     cast = as_floats(**{f"array {i}": array for i, array in enumerate([*leaves, *arrays])})
-    return structure.unflatten(cast[: len(leaves)]), cast[len(leaves) :]
+    return jax.tree.unflatten(structure, cast[: len(leaves)]), cast[len(leaves) :]
 
 
 @eqx.filter_jit

@@ -2,7 +2,6 @@
 
 import dataclasses
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 
@@ -69,16 +68,17 @@ def to_params(model: Model) -> Params:
 
 
 def unwrap(model: Model) -> tuple[Core, np.ndarray, float, bool]:
-    """A trainable core, and the flat origin, the offset and the concavity that make it the model."""
+    """A trainable core, and the flat origin, offset and concavity that make it the model."""
     model = in_one_precision(constrain(model))[0]
     origin, offset, sign = np.zeros(model.element_shape).ravel(), 0.0, 1
     while isinstance(model, Functional):
         origin += 0 if model.origin is None else np.ravel(model.origin)
         offset += 0 if model.offset is None else sign * float(model.offset)
-        model, sign = model.core, -sign if model.concave else sign
+        sign *= -1 if model.concave else 1
+        model = model.core
     if isinstance(model, MaxAffine):
         is_on = np.asarray(model.intercepts) > -np.inf
-        model = to_cnf(MaxAffine(*(np.asarray(a)[is_on] for a in jax.tree.leaves(model))))
+        model = to_cnf(MaxAffine(model.slopes[is_on], model.intercepts[is_on]))
     return model._core(), origin, offset, sign < 0
 
 

@@ -1,9 +1,10 @@
 """For each unit of a network, an ellipsoid that holds its slopes, carried from layer to layer."""
 
-from typing import NamedTuple, Self
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
 
 from cnfjax.models.numerics import contract, lengths, root
@@ -27,21 +28,21 @@ class Enclosures(NamedTuple):
         shapes = jnp.zeros((len(slopes), side, side), slopes.dtype)
         return cls(sizes, _ratio(slopes, sizes[:, None]), shapes)
 
-    def mixed(self, weights: Array) -> Self:
+    def mixed(self, weights: Array) -> "Enclosures":
         sizes = contract("ui,i->u", weights, self.sizes)
         shares = _ratio(weights * self.sizes[None], sizes[:, None])
         widths = _widths(self.shapes)
         shapes = contract("ui,ide->ude", shares, _ratio(self.shapes, widths[:, None, None]))
         shapes = contract("ui,i->u", shares, widths)[:, None, None] * shapes
         centres = contract("ui,id->ud", shares, self.centres)
-        return self._make([sizes, centres, _padded(shapes, 2 * len(widths))])
+        return Enclosures(sizes, centres, _padded(shapes, 2 * len(widths)))
 
-    def shifted(self, slopes: Array) -> Self:
+    def shifted(self, slopes: Array) -> "Enclosures":
         sizes = self.sizes + lengths(slopes)
         _, centres, shapes = self._in_units_of(sizes)
-        return self._make([sizes, centres + _ratio(slopes, sizes[:, None]), shapes])
+        return Enclosures(sizes, centres + _ratio(slopes, sizes[:, None]), shapes)
 
-    def pooled(self, members: Array, gates: Array | None) -> Self:
+    def pooled(self, members: np.ndarray, gates: Array | None) -> "Enclosures":
         """Enclose the maximum over each row of `members`, of the units after their gates.
 
         Its slopes are averages of the members' slopes, each shrunk by no more than its gate. So
@@ -58,7 +59,7 @@ class Enclosures(NamedTuple):
             radii = lengths(centres - centre[:, None]) + jnp.tile(
                 root(shapes[..., 0, 0]), (1, 1 if gates is None else 2)
             )
-            return self._make([sizes, centre, jnp.square(radii.max(1))[:, None, None]])
+            return Enclosures(sizes, centre, jnp.square(radii.max(1))[:, None, None])
         centre, factor, missed = jax.vmap(hull)(centres)
         identity = jnp.eye(shapes.shape[-1], dtype=shapes.dtype)[None]
         parts = [
@@ -67,11 +68,11 @@ class Enclosures(NamedTuple):
             _dominating(shapes),
         ]
         widths = [_widths(part)[:, None, None] for part in parts]
-        shape = sum(widths) * sum(map(_ratio, parts, widths))
-        return self._make([sizes, centre, shape])
+        shape = jnp.asarray(sum(widths) * sum(map(_ratio, parts, widths)))
+        return Enclosures(sizes, centre, shape)
 
     def weighted_sum(self, weights: Array, operations: int) -> SlopeSet:
-        """`operations` counts the terms of all the sums on the way here, to bound their rounding."""
+        """`operations` counts the terms of all the sums so far, to bound their rounding."""
         weights, side = weights * self.sizes, self.shapes.shape[-1]
         centre, epsilon = contract("u,ud->d", weights, self.centres), jnp.finfo(weights.dtype).eps
         rounding = operations * float(epsilon) * weights.sum()
@@ -80,9 +81,9 @@ class Enclosures(NamedTuple):
         factors = jnp.linalg.cholesky(_padded(self.shapes, 2 * side)).swapaxes(1, 2)
         return slope_set(centre, weights[:, None, None] * factors, 0 * rounding, rounding)
 
-    def _in_units_of(self, sizes: Array) -> Self:
+    def _in_units_of(self, sizes: Array) -> "Enclosures":
         shares = _ratio(self.sizes, sizes)[..., None]
-        return self._make([sizes, shares * self.centres, shares[..., None] ** 2 * self.shapes])
+        return Enclosures(sizes, shares * self.centres, shares[..., None] ** 2 * self.shapes)
 
 
 def _dominating(shapes: Array) -> Array:

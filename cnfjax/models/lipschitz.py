@@ -12,7 +12,7 @@ from cnfjax.models.numerics import contract
 from cnfjax.models.slope_sets import spectral_norm
 
 _MAX_TIGHT_DIM = 256
-_PASSES = 3
+_PASSES = 6
 # No direction counts for less than this, so undoing a warp magnifies errors by at most its inverse.
 _LEAST_STRETCH = 0.15
 
@@ -69,7 +69,7 @@ def _lipschitz_bound(model: Model) -> Array:
             radius=slopes.radius / stretches.min(),
         )
         bound, found = slope_sets.tuned_reach(slopes)
-        return lax.stop_gradient(emphasis + 2 * found) / 3, bound + rounding
+        return lax.stop_gradient(0.7 * emphasis + 0.3 * found), bound + rounding
 
     _, bounds = lax.scan(enclose, jnp.eye(dim, dtype=quick.dtype) / dim, None, _PASSES)
     return jnp.minimum(quick, jnp.where(jnp.isnan(bounds), jnp.inf, bounds).min())

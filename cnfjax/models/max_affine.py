@@ -44,6 +44,9 @@ class MaxAffine(Core):
             self, slopes=change.slopes(slopes), intercepts=jnp.where(is_off, -jnp.inf, intercepts)
         )
 
+    def _raised(self, amount: float) -> Self:
+        return dataclasses.replace(self, intercepts=self.intercepts + amount)
+
     def _slope_set(self, tight: bool) -> SlopeSet:
         slopes, _ = self._planes()
         radius = lengths(slopes).max() * (1 + norm_rounding(slopes.shape[1], slopes.dtype))

@@ -14,7 +14,7 @@ from cnfjax.models.functional import Functional
 
 
 class Units(NamedTuple):
-    """Constants, not leaves, that place a core `f` as `offset ± gain * f((x - origin) / scales)`."""
+    """Constants, not leaves, that turn `f` into `offset ± gain * f((x - origin) / scales)`."""
 
     element_shape: tuple[int, ...]
     origin: tuple[float, ...]

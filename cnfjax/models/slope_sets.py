@@ -5,8 +5,9 @@ A factor `F` stands for the ellipsoid `{z F : |z| <= 1}`, whose shape is `F^T F`
 Every search here only picks such free numbers, so stopping it anywhere leaves a valid bound.
 """
 
+import functools
 from collections.abc import Iterable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -47,7 +48,8 @@ def slope_set(centre: Array, factors: Array | None, radius: Array, rounding: Arr
 
 def total(sets: Iterable[SlopeSet]) -> SlopeSet:
     centres, rows, ranks, radii, roundings = zip(*sets, strict=True)
-    return SlopeSet(sum(centres), jnp.vstack(rows), sum(ranks, ()), sum(radii), sum(roundings))
+    centre, radius, rounding = (functools.reduce(jnp.add, p) for p in (centres, radii, roundings))
+    return SlopeSet(centre, jnp.vstack(rows), sum(ranks, ()), radius, rounding)
 
 
 def hull(points: Array) -> tuple[Array, Array, Array]:
@@ -67,7 +69,7 @@ def hull(points: Array) -> tuple[Array, Array, Array]:
         inverse_roots = (jnp.sqrt(spreads) / (spreads + 1e-5 * magnitude(spreads)))[None]
         return roots * left * inverse_roots, contract("kd,rd->kr", offsets, axes) * inverse_roots
 
-    def improve(state: tuple[Array, ...], _: None) -> tuple[tuple[Array, ...], None]:
+    def improve(state: Any, _: None) -> tuple[Any, None]:
         weights = state[0]
         mixing, coordinates = frame(weights)
         raised = weights * jnp.square(coordinates / magnitude(coordinates)).sum(1) + 1e-4 / count

@@ -1,8 +1,10 @@
-"""Smooth convex terms, many to an array, and sums of cores: what `fit` makes by default."""
+"""Smooth convex terms, many to an array, and their sum: what `fit` makes by default."""
 
+import abc
 import dataclasses
 from typing import Self
 
+import equinox as eqx
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
@@ -14,7 +16,7 @@ from cnfjax.models.numerics import contract, in_batches, lengths
 from cnfjax.models.slope_sets import SlopeSet, slope_set
 
 
-class Terms(Core):
+class Terms(eqx.Module):
     """A weighted sum of terms, each a smooth convex function of a few planes.
 
     Attributes:
@@ -30,15 +32,14 @@ class Terms(Core):
     weights: Array
 
     @staticmethod
+    @abc.abstractmethod
     def _combine(planes: Array, temperatures: Array) -> Array:
         """From (terms, planes, rows) and (terms, 1) to (terms, rows)."""
-        raise NotImplementedError
 
-    @property
-    def element_shape(self) -> tuple[int, ...]:
-        return self.slopes.shape[2:]
+    @abc.abstractmethod
+    def _slope_set(self, tight: bool) -> SlopeSet: ...
 
-    def _evaluate(self, x: Array, implementation: Implementation) -> Array:
+    def _evaluate(self, x: Array) -> Array:
         temperatures = jnp.maximum(self.temperatures, 2 * float(jnp.finfo(x.dtype).tiny) ** 0.5)
         slopes, intercepts = self._planes()
 
@@ -60,7 +61,7 @@ class Terms(Core):
             self.weights,
         )
 
-    def _map_constrained(self, positive: ArrayMap, gate: ArrayMap) -> Self:
+    def _map_constrained(self, positive: ArrayMap) -> Self:
         return dataclasses.replace(
             self, temperatures=positive(self.temperatures), weights=positive(self.weights)
         )
@@ -107,7 +108,7 @@ class Sum(Core):
 
     slope: Array
     intercept: Array
-    terms: tuple[Core, ...]
+    terms: tuple[Terms, ...]
 
     @property
     def element_shape(self) -> tuple[int, ...]:
@@ -115,7 +116,7 @@ class Sum(Core):
 
     def _evaluate(self, x: Array, implementation: Implementation) -> Array:
         affine = contract("...d,d->...", x, self.slope) + self.intercept
-        return sum((term._evaluate(x, implementation) for term in self.terms), affine)
+        return sum((term._evaluate(x) for term in self.terms), affine)
 
     def _planes(self) -> tuple[Array, Array]:
         planes = [(self.slope[None], self.intercept[None]), *(t._planes() for t in self.terms)]
@@ -133,7 +134,7 @@ class Sum(Core):
         return dataclasses.replace(self, intercept=self.intercept + amount)
 
     def _map_constrained(self, positive: ArrayMap, gate: ArrayMap) -> Self:
-        terms = tuple(term._map_constrained(positive, gate) for term in self.terms)
+        terms = tuple(term._map_constrained(positive) for term in self.terms)
         return dataclasses.replace(self, terms=terms)
 
     def _slope_set(self, tight: bool) -> SlopeSet:

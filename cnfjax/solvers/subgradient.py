@@ -3,11 +3,9 @@
 from typing import NamedTuple
 
 import numpy as np
-from numpy.typing import NDArray
 from scipy.optimize import nnls
 
-Floats = NDArray[np.float64]
-Indices = NDArray[np.intp]
+from cnfjax.arrays import Floats, Indices
 
 # A residual this small, against the weights that make it, is rounding: the constraints conflict.
 _CONFLICT = 1e-13

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from cnfjax.data.arguments import Floats
+from cnfjax.arrays import Floats
 from cnfjax.models import Core, Params
 from cnfjax.models.numerics import contract
 from cnfjax.models.smooth import Norms, Pools, Sum, Terms
@@ -63,12 +63,14 @@ class Smooth:
         norms: Likewise for norms. A norm of one plane is a smooth hinge.
         bowl: Add a norm of full rank that starts round.
         hinges: Add hinges along each of the user's columns, which make any separable function.
+        extremes: Add pools over the user's columns and their negatives, for worst cases among them.
     """
 
     pools: tuple[tuple[int, int], ...] = ()
     norms: tuple[tuple[int, int], ...] = ()
     bowl: bool = False
     hinges: bool = False
+    extremes: bool = False
 
     def start(self, rng: np.random.Generator, dim: int, columns: int, sparse: bool) -> Any:
         """If `sparse`, slopes are pulled to zero, which removes terms, and not to their start."""
@@ -87,7 +89,7 @@ class Smooth:
             scales = np.append(np.full(latent, slope / latent**0.5), intercept)
             return _held(scales * rng.normal(size=(count, size, latent + 1)), sparse)
 
-        tree = {
+        tree: dict[str, Any] = {
             "affine": _free(np.zeros(dim + 1)),
             "lens": _held(np.eye(latent, dim), sparse) if dim >= _MIN_LENS_DIM else None,
             "pools": [terms(planes(count, size, 1, 0.5), 0.3) for count, size in self.pools],
@@ -109,6 +111,13 @@ class Smooth:
                 "temperatures": _held(np.zeros((1, columns))),
                 "weight": _free(np.log(0.3 / knots.size)),
             }
+        if self.extremes and columns:
+            tree["extremes"] = {
+                "scales": _held(np.zeros((2, 2 * columns))),
+                "intercepts": _held(np.zeros((2, 2 * columns))),
+                "temperatures": _free(np.array([-1.0, 0.5])),
+                "weights": _free(np.log([0.2, 0.2])),
+            }
         return tree
 
     def core(self, tree: Any, columns: Array) -> Core:
@@ -129,6 +138,11 @@ class Smooth:
             parts.append(
                 Norms(slopes[:, None], -raw["knots"].reshape(-1, 1), temperatures, weights.ravel())
             )
+        if "extremes" in tree:
+            raw = tree["extremes"]
+            slopes = jnp.exp(raw["scales"])[..., None] * jnp.vstack([columns, -columns])[None]
+            temperatures = _TEMPERATURE * jnp.exp(raw["temperatures"])
+            parts.append(Pools(slopes, raw["intercepts"], temperatures, jnp.exp(raw["weights"])))
         # Taking off each term's typical value lets its weight change without moving the mean.
         typical = sum(_typical_value(part) * part.weights.sum() for part in parts)
         return Sum(tree["affine"][:-1], tree["affine"][-1] - typical, tuple(parts))

@@ -12,7 +12,7 @@ import numpy as np
 import optax
 from jax import Array
 
-from cnfjax.data.arguments import Floats, Indices
+from cnfjax.arrays import Floats, Indices
 
 _PEAK_RATE = 0.02
 _FIRST_PRECISION, _FREE_PRECISION = 10.0, 0.1

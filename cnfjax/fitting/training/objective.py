@@ -12,7 +12,7 @@ from jax import Array
 from cnfjax.data.samples import Samples
 from cnfjax.data.standard import Standard
 from cnfjax.fitting.training.designs import MAX_COLUMNS
-from cnfjax.models import Change, Core
+from cnfjax.models import Change, Core, lipschitz_bound
 from cnfjax.models.lipschitz import quick_bound
 from cnfjax.models.numerics import contract
 
@@ -46,6 +46,7 @@ class Objective(eqx.Module):
         points, values, gradients: Standardised, and padded so that like sizes compile once.
         columns: The slope of each of the user's scaled columns; none if there are too many.
         metric: `slope @ metric` has the length of the user's slope over the stated `lipschitz`.
+        leeway: By how much the quick Lipschitz bound is known to exceed the tight one.
     """
 
     points: Array
@@ -53,20 +54,28 @@ class Objective(eqx.Module):
     gradients: Array | None
     columns: Array
     metric: Array | None
+    leeway: Array
     user_loss: UserLoss | None
 
     def bounded(self, core: Core) -> Core:
         """The core, flattened until it meets `lipschitz`."""
-        if (metric := self.metric) is None:
+        if self.metric is None:
             return core
-        ratio = quick_bound(core._changed(Change(lambda p: contract("nd,de->ne", p, metric))))
-        factor = 1 / jnp.maximum(ratio, 1)
+        factor = 1 / jnp.maximum(quick_bound(self._measured(core)) / self.leeway, 1)
         return core._changed(Change(lambda slopes: factor * slopes, factor))
+
+    def leeway_of(self, core: Core) -> Array:
+        quick, tight = (bound(self._measured(core)) for bound in (quick_bound, lipschitz_bound))
+        return jnp.where(tight > 0, quick / tight, 1)
+
+    def _measured(self, core: Core) -> Core:
+        return core._changed(Change(lambda slopes: contract("nd,de->ne", slopes, self.metric)))
 
     def losses(self, evaluate: Callable[[Array], Array], rows: Array) -> tuple[Array, Array]:
         """Each row's loss, which is about 1 for a constant model, and its squared error."""
         if self.gradients is None:
-            predicted, misfit = evaluate(self.points[rows]), 0.0
+            predicted = evaluate(self.points[rows])
+            misfit = jnp.zeros_like(predicted)
         else:
             predicted, pullback = jax.vjp(evaluate, self.points[rows])
             (slopes,) = pullback(jnp.ones_like(predicted))
@@ -87,11 +96,11 @@ def objective_of(
         return on_device(np.resize(array, (rows, *array.shape[1:])))
 
     # Neighbouring columns of a finely sampled curve are alike, so hinges need only a few of them.
-    columns = standard.decoder.T[samples.points.std(0) > 0]
+    columns = standard.decoder.T[np.ptp(samples.points, axis=0) > 0]
     columns = columns / np.maximum((standard.points[:4096] @ columns.T).std(0), 1e-300)[:, None]
     metric = user_loss = None
     if lipschitz is not None:
-        metric = on_device(np.linalg.qr(standard.encoder, "r").T * standard.gain / lipschitz)
+        metric = on_device(np.linalg.qr(standard.encoder).R.T * standard.gain / lipschitz)
     if loss is not None:
         units = samples.offset, samples.sign * (standard.gain or 1)
         unscaled = UserLoss(loss, *map(on_device, (*units, 1)))
@@ -109,5 +118,6 @@ def objective_of(
         None if standard.gradients is None else padded(standard.gradients),
         on_device(columns if len(columns) <= MAX_COLUMNS else columns[:0]),
         metric,
+        on_device(1),
         user_loss,
     )

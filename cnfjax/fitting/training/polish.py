@@ -4,11 +4,11 @@ This is in NumPy because the Jacobian is simple, and JAX would take longer to co
 whole polish takes to run.
 """
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from cnfjax.data.arguments import Floats
+from cnfjax.arrays import Floats
 from cnfjax.models.smooth import Pools, Sum, Terms
 
 _WORK = 2e10  # in products, for one model
@@ -65,14 +65,14 @@ def polished(core: Sum, training: Rows, held_out: Rows) -> tuple[Sum, float]:
 
 
 def _packed(core: Sum) -> Floats:
-    pieces = [core.slope, core.intercept]
+    pieces: list[Any] = [core.slope, core.intercept]
     for terms in core.terms:
         planes = np.concatenate([terms.slopes, np.asarray(terms.intercepts)[..., None]], 2)
         pieces += [planes, *np.log(np.maximum([terms.temperatures, terms.weights], 1e-10))]
     return np.concatenate([np.ravel(piece) for piece in pieces], dtype=np.float64)
 
 
-def _unpacked(core: Sum, flat: Floats) -> Sum:
+def _unpacked(core: Sum, flat: Any) -> Sum:
     used, all_terms = len(core.slope) + 1, []
     for terms in core.terms:
         count, size, dim = terms.slopes.shape
@@ -113,7 +113,7 @@ def _values(
     return values, np.hstack(blocks)
 
 
-def _terms(terms: Terms, planes: Floats) -> tuple[Floats, Floats]:
+def _terms(terms: Terms, planes: Any) -> tuple[Any, Any]:
     """Each term's value, and its derivative in each plane."""
     temperatures = terms.temperatures
     if isinstance(terms, Pools):

@@ -1,5 +1,6 @@
 """One network's training, a round at a time, keeping the state that did best on held-out rows."""
 
+import dataclasses
 import functools
 import math
 from typing import Any, NamedTuple
@@ -11,9 +12,9 @@ import optax
 from jax import Array, lax
 from jax.flatten_util import ravel_pytree
 
-from cnfjax.data.arguments import Floats, Indices
+from cnfjax.arrays import Floats, Indices
 from cnfjax.fitting.training import evidence
-from cnfjax.fitting.training.designs import Design, Start
+from cnfjax.fitting.training.designs import Design, Given, Start
 from cnfjax.fitting.training.evidence import Ridge
 from cnfjax.fitting.training.objective import Objective
 from cnfjax.models import Core
@@ -23,6 +24,7 @@ BATCH = 128
 _STEPS_PER_CALL = 256
 _CHECKED_PER_CALL = 512
 _PATIENCE = 16
+_NEARLY = 1.01
 
 
 class Split(NamedTuple):
@@ -34,7 +36,7 @@ class Split(NamedTuple):
 
 
 class Layout(NamedTuple):
-    """Parameters live in one vector, which makes the optimiser one short loop to compile and run."""
+    """Parameters live in one vector, so the optimiser is one short loop to compile and run."""
 
     structure: Any
     shapes: tuple[tuple[int, ...], ...]
@@ -91,12 +93,14 @@ class Run:
         readings = 1 + (0 if objective.gradients is None else objective.gradients.shape[1])
         self.observations = readings * weights.sum() ** 2 / np.square(weights).sum()
         self.state: Any = None
-        self.error, self.best_round, self.stopped = math.inf, 0, False
+        self.error = self.least = math.inf
+        self.best_round, self.stopped = 0, False
         self.history: list[tuple[int, float, float]] = []
 
     def advance(self, index: int) -> None:
         """Take round `index` of the `ROUNDS`."""
-        with jax.enable_x64(self.flat.dtype == np.float64):  # a thread does not inherit it
+        # A thread does not inherit the precision, and optax relies on implicit promotion.
+        with jax.enable_x64(self.flat.dtype == np.float64), jax.numpy_dtype_promotion("standard"):
             if index == 0:
                 self.state = _initial_state(self.program, self.flat)
                 self._check(-1)
@@ -138,6 +142,10 @@ class Run:
         return math.sqrt(max(total, 0) / steps) if math.isfinite(total) else math.inf
 
     def _check(self, index: int) -> float:
+        # Smooth designs learn to make the quick bound tight. Deep networks cannot.
+        if isinstance(self.program.design, Given) and self.objective.metric is not None:
+            leeway = _leeway(self.program, self.objective, self.flat)
+            self.objective = dataclasses.replace(self.objective, leeway=leeway)
         rows = self.split.held_out
         parts = np.resize(
             rows.astype(np.int32), (-(-len(rows) // _CHECKED_PER_CALL), _CHECKED_PER_CALL)
@@ -153,9 +161,14 @@ class Run:
             for r in results
         )
         error = math.sqrt(max(loss, 0))
-        if error < self.error or index < 0:
+        # Of nearly equal states the later is better, since it has less of the steps' noise.
+        if error < _NEARLY * self.least or index < 0:
             self.core, self.best_round = jax.device_get(cores[0]), index
-            self.error, self.squared_error = error, squared_error
+            self.error, self.squared_error, self.least = (
+                error,
+                squared_error,
+                min(error, self.least),
+            )
         return error
 
 
@@ -207,3 +220,8 @@ def _check(
 ) -> tuple[Core, Array, Array]:
     core = program.core(flat, objective)
     return core, *objective.losses(lambda x: core._evaluate(x, "dense"), rows)
+
+
+@functools.partial(jax.jit, static_argnums=0)
+def _leeway(program: Program, objective: Objective, flat: Array) -> Array:
+    return objective.leeway_of(program.design.core(program.layout.tree(flat), objective.columns))

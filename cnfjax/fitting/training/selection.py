@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import optax
 
-from cnfjax.data.arguments import Floats
+from cnfjax.arrays import Floats
 from cnfjax.data.samples import Samples
 from cnfjax.data.standard import Standard
 from cnfjax.fitting.progress import Track
@@ -17,7 +17,7 @@ from cnfjax.fitting.training.designs import Given, Smooth
 from cnfjax.fitting.training.objective import Objective
 from cnfjax.fitting.training.run import ROUNDS, Run, Split
 from cnfjax.models import Core, Params
-from cnfjax.models.smooth import Sum, Terms
+from cnfjax.models.smooth import Sum
 
 _FOLDS = 10
 _MAX_HELD_OUT = 4096
@@ -86,19 +86,20 @@ class Workshop(NamedTuple):
         return Trained(_average([run.core for run in runs], shares), runs, shares)
 
     def _recipes(self) -> list[Recipe]:
-        """A general design, and three that find structure which the general one would blur."""
+        """A general design, and four that find structure which the general one would blur."""
         scale = self._scale()
         general = Smooth(((1, 64 * scale),), ((32 * scale, 1),), bowl=True, hinges=True)
         one_maximum = Smooth(((1, 160 * scale),))
         ridges = Smooth(norms=((96 * scale, 1),))
         many_small = Smooth(((8 * scale, 8),), ((16 * scale, 4),), bowl=True)
+        by_column = Smooth(bowl=True, hinges=True, extremes=True)
         return [
             Recipe(general, 0.6, True),
             Recipe(many_small, 1.0, True),
             Recipe(one_maximum, 0.08, False),
             Recipe(ridges, 0.15, False),
-            Recipe(general, 0.4, False),
-            Recipe(general, 0.1, False),
+            Recipe(by_column, 0.5, False),
+            Recipe(general, 0.15, False),
             Recipe(many_small, 0.4, True),
             Recipe(many_small, 0.1, False),
         ]
@@ -186,7 +187,7 @@ def _merits(runs: list[Run], allowance: float, power: int) -> Floats:
 
 def _average(cores: list[Sum], shares: Floats) -> Sum:
     """Terms of one kind and size go into one array."""
-    alike: dict[tuple[type[Terms], int], list[tuple[Any, ...]]] = {}
+    alike: dict[tuple[Any, int], list[tuple[Any, ...]]] = {}
     for core, share in zip(cores, shares, strict=True):
         for terms in core.terms:
             arrays = terms.slopes, terms.intercepts, terms.temperatures, share * terms.weights

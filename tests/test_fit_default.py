@@ -1,0 +1,47 @@
+"""`fit` with no options: its choice of designs, its averaging and its polish."""
+
+import jax
+import numpy as np
+import pytest
+
+from cnfjax import apply, fit, to_params
+from cnfjax.fitting.training import polish
+from tests.references import assert_convex, bowl, bowl_gradient, relative_rmse, smooth_model
+
+X, QUERIES = np.random.default_rng(0).uniform(-1, 1, (2, 300, 3))
+Y, TRUTH = bowl(X), bowl(QUERIES)
+
+
+def test_the_default_is_accurate_honest_and_trainable():
+    model, report = fit(X, Y, progress=False)
+    error = relative_rmse(model(QUERIES), TRUTH)
+    assert error < 2e-3
+    assert 0.1 < report.held_out_rmse / TRUTH.std() / error < 10
+    assert report.rmse == pytest.approx(relative_rmse(model(X), Y) * Y.std(), rel=0.01)
+    assert report.max_error == pytest.approx(np.abs(np.float64(model(X)) - Y).max(), rel=0.02)
+    steepest = np.linalg.norm(bowl_gradient(X), axis=1).max()
+    assert (
+        0.99 * steepest < report.lipschitz_lower <= report.lipschitz < 1.4 * report.lipschitz_lower
+    )
+    assert report.converged
+    assert report.history.held_out[-1] < report.history.held_out[0] / 10
+    assert f"{report.held_out_rmse:.3g}" in str(report)
+    assert_convex(model, 10 * QUERIES)
+    assert relative_rmse(apply(to_params(model), QUERIES), np.asarray(model(QUERIES))) < 1e-5
+
+
+def test_the_default_averages_noise_away():
+    noisy = Y + 0.3 * np.random.default_rng(1).normal(size=len(Y))
+    model, report = fit(X, noisy, progress=False)
+    assert relative_rmse(model(QUERIES), TRUTH) * TRUTH.std() < 0.11
+    assert report.held_out_rmse == pytest.approx(0.31, rel=0.15)
+
+
+def test_the_polish_has_the_jacobian_of_the_model(x64):
+    core = jax.tree.map(np.float64, smooth_model(0))
+    flat, points = polish._packed(core), np.column_stack([X, np.ones(len(X))])
+    values, jacobian = polish._values(core, flat, points, with_jacobian=True)
+    step = 1e-6 * np.random.default_rng(0).normal(size=len(flat))
+    ahead, behind = (polish._unpacked(core, flat + side * step)(X) for side in (1, -1))
+    np.testing.assert_allclose(values, core(X), atol=1e-12)
+    np.testing.assert_allclose(jacobian @ step, (ahead - behind) / 2, atol=1e-12)
