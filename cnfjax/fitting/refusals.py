@@ -17,7 +17,7 @@ def conflicting_values(samples: Samples, low: int, high: int) -> Contradiction:
     gap = samples.values[high] - samples.values[low]
     return Contradiction(
         f"y has different values at the same x, in rows {first} and {second} (by {gap:.6g}), so no "
-        "function passes through both. Noisy data calls for `regress`, or for a larger tolerance."
+        "function passes through both. Noisy data calls for `regress` or `fit`, or more tolerance."
     )
 
 

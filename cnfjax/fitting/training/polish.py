@@ -82,9 +82,8 @@ def _unpacked(core: Sum, flat: Any) -> Sum:
             planes.reshape(count, size, -1),
             np.exp(logs.clip(-_LOG_RANGE, _LOG_RANGE)),
         )
-        all_terms.append(
-            type(terms)(planes[..., :-1], planes[..., -1], *positive.reshape(2, count))
-        )
+        arrays: Any = planes[..., :-1], planes[..., -1], *positive.reshape(2, count)
+        all_terms.append(type(terms)(*arrays))
     return Sum(flat[: len(core.slope)], flat[len(core.slope)], tuple(all_terms))
 
 
