@@ -45,3 +45,10 @@ def test_the_polish_has_the_jacobian_of_the_model(x64):
     ahead, behind = (polish._unpacked(core, flat + side * step)(X) for side in (1, -1))
     np.testing.assert_allclose(values, core(X), atol=1e-12)
     np.testing.assert_allclose(jacobian @ step, (ahead - behind) / 2, atol=1e-12)
+
+
+def test_easy_folds_do_not_flatter_the_held_out_error():
+    noise = np.random.default_rng(2).normal(size=40)
+    _, report = fit(X[:40], noise, progress=False)
+    assert report.networks >= 8
+    assert report.held_out_rmse > 0.75 * noise.std()

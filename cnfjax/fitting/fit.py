@@ -182,8 +182,8 @@ def _cast(tree: Any, dtype: Any) -> Any:
 def _report(
     workshop: Workshop, trained: Trained, model: Functional, bound: float, residuals: np.ndarray
 ) -> FitReport:
-    samples, gain, best = workshop.samples, workshop.standard.gain, trained.runs[0]
-    steps, training, held_out = np.array(best.history).T
+    samples, gain, best = workshop.samples, workshop.standard.gain, trained.runs[0].best
+    steps, training, held_out = np.array(trained.runs[0].history).T
     blew_up = not np.isfinite(training[-1])
     if blew_up:
         warnings.warn(
@@ -193,7 +193,7 @@ def _report(
         )
     least_by_then = held_out[: max(1, 3 * len(held_out) // 4)].min()
     levelled_off = len(held_out) > 3 and best.error > 0.8 * least_by_then
-    squares = [run.squared_error for run in trained.runs]
+    squares = [run.best.squared_error for run in trained.runs]
     return FitReport(
         rmse=float(np.sqrt(np.average(residuals**2, weights=samples.weights))),
         max_error=float(np.abs(residuals).max()),

@@ -8,7 +8,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from cnfjax.arrays import Floats
+from cnfjax.arrays import Floats, Indices
+from cnfjax.data.standard import Standard
+from cnfjax.fitting.training.run import Checkpoint, Split
 from cnfjax.models.smooth import Pools, Sum, Terms
 
 _WORK = 2e10  # in products, for one model
@@ -24,27 +26,32 @@ class Rows(NamedTuple):
     weights: Floats
 
 
-def rows_of(points: Floats, values: Floats, weights: Floats) -> Rows:
-    return Rows(np.column_stack([points, np.ones(len(points))]), values, weights / weights.sum())
-
-
-def polished(core: Sum, training: Rows, held_out: Rows) -> tuple[Sum, float]:
-    """The state on the way that does best on the held-out rows, and its error there."""
+def polished(checkpoint: Checkpoint, standard: Standard, split: Split) -> Checkpoint:
+    """The state on the way that does best on the held-out rows."""
+    core, count = checkpoint.core, len(split.training)
     start = flat = best = _packed(core)
+    steps = min(_MAX_STEPS, int(_WORK / (count + len(flat)) / len(flat) ** 2))
+    if steps < _MIN_STEPS:
+        return checkpoint
+
+    def rows_of(rows: Indices) -> Rows:
+        points, weights = (
+            np.column_stack([standard.points[rows], np.ones(len(rows))]),
+            split.weights[rows],
+        )
+        return Rows(points, standard.values[rows], weights / weights.sum())
 
     def error_on(rows: Rows, flat: Floats) -> float:
-        return float(
-            np.sqrt(rows.weights @ np.square(_values(core, flat, rows.points)[0] - rows.values))
-        )
+        residuals = _values(core, flat, rows.points)[0] - rows.values
+        return float(np.sqrt(rows.weights @ np.square(residuals)))
 
     def cost(flat: Floats) -> float:
         return error_on(training, flat) ** 2 + ridge * np.square(flat - start).sum()
 
-    count, roots = len(training.values), np.sqrt(training.weights)
-    steps = min(_MAX_STEPS, int(_WORK / (count + len(flat)) / len(flat) ** 2))
-    least, waited = error_on(held_out, flat), 0
+    training, held_out = rows_of(split.training), rows_of(split.held_out)
+    roots, least, waited = np.sqrt(training.weights), error_on(held_out, flat), 0
     damping = 1e-2 * least + 1e-12
-    for _ in range(steps if steps >= _MIN_STEPS else 0):
+    for _ in range(steps):
         ridge = least**2 / count
         values, jacobian = _values(core, flat, training.points, with_jacobian=True)
         jacobian *= roots[:, None]
@@ -61,7 +68,7 @@ def polished(core: Sum, training: Rows, held_out: Rows) -> tuple[Sum, float]:
         best, least, waited = (flat, error, 0) if error < least else (best, least, waited + 1)
         if waited == _PATIENCE:
             break
-    return _unpacked(core, best), least
+    return Checkpoint(_unpacked(core, best), least, error_on(training, best), least**2)
 
 
 def _packed(core: Sum) -> Floats:
@@ -78,10 +85,8 @@ def _unpacked(core: Sum, flat: Any) -> Sum:
         count, size, dim = terms.slopes.shape
         planes, logs, _ = np.split(flat[used:], np.cumsum([count * size * (dim + 1), 2 * count]))
         used += len(planes) + len(logs)
-        planes, positive = (
-            planes.reshape(count, size, -1),
-            np.exp(logs.clip(-_LOG_RANGE, _LOG_RANGE)),
-        )
+        planes = planes.reshape(count, size, -1)
+        positive = np.exp(logs.clip(-_LOG_RANGE, _LOG_RANGE))
         arrays: Any = planes[..., :-1], planes[..., -1], *positive.reshape(2, count)
         all_terms.append(type(terms)(*arrays))
     return Sum(flat[: len(core.slope)], flat[len(core.slope)], tuple(all_terms))

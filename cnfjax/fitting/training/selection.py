@@ -7,14 +7,15 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import optax
+from numpy.typing import ArrayLike
 
 from cnfjax.arrays import Floats
 from cnfjax.data.samples import Samples
 from cnfjax.data.standard import Standard
 from cnfjax.fitting.progress import Track
-from cnfjax.fitting.training import polish
 from cnfjax.fitting.training.designs import Given, Smooth
 from cnfjax.fitting.training.objective import Objective
+from cnfjax.fitting.training.polish import polished
 from cnfjax.fitting.training.run import ROUNDS, Run, Split
 from cnfjax.models import Core, Params
 from cnfjax.models.smooth import Sum
@@ -57,8 +58,8 @@ class Workshop(NamedTuple):
             for caution in ((0.5, 0.03) if self.optimizer is None else (0.0,))
         ]
         self._train(runs, "training")
-        best = min(runs, key=lambda run: run.error)
-        return Trained(best.core, [best], np.ones(1))
+        best = min(runs, key=_error)
+        return Trained(best.best.core, [best], np.ones(1))
 
     def ensemble(self) -> Trained:
         """Try each recipe briefly on the same rows; then train the best on rotating folds."""
@@ -68,22 +69,25 @@ class Workshop(NamedTuple):
         self._train(scouts, "choosing a model")
 
         # Seats go by Sainte-Lague's rule, so near ties share them, which varies the members.
-        votes, seats, members = _merits(scouts, 1, 10), np.zeros(len(scouts)), []
+        votes, seats, members = _merits(list(map(_error, scouts)), 1, 10), np.zeros(len(scouts)), []
         for fold in range(2, 2 + _MEMBERS):
             chosen = np.argmax(votes / (2 * seats + 1))
             seats[chosen] += 1
             members.append(self._follow(recipes[chosen], split([fold]), steps))
         self._train(members, "training")
 
-        # Folds differ in difficulty, so only a much larger error says that a run went astray.
-        runs = sorted(members, key=lambda run: run.error)
-        if (scout := min(scouts, key=lambda run: run.error)).error < runs[0].error:
+        runs, scout = sorted(members, key=_error), min(scouts, key=_error)
+        if _error(scout) < _error(runs[0]):
             runs.insert(0, scout)
-        runs = self._polished(runs)
-        shares = _merits(runs, 1.6, 4)
-        shares = shares[shares > 0.05] / shares[shares > 0.05].sum()
-        runs = runs[: len(shares)]
-        return Trained(_average([run.core for run in runs], shares), runs, shares)
+        self._polish(runs)
+        runs.sort(key=_error)
+
+        # A hard fold raises only the held-out error. A run that went astray is worse on both.
+        both = np.array([[run.best.error, run.best.training_error] for run in runs])
+        shares = np.maximum(_merits(both[:, 0], 1.6, 4), _merits(both[:, 1], 1.6, 4))
+        kept = np.flatnonzero(shares > 0.05)
+        runs, shares = [runs[index] for index in kept], shares[kept] / shares[kept].sum()
+        return Trained(_average([run.best.core for run in runs], shares), runs, shares)
 
     def _recipes(self) -> list[Recipe]:
         """A general design, and four that find structure which the general one would blur."""
@@ -145,44 +149,36 @@ class Workshop(NamedTuple):
             for index in self.track(range(ROUNDS), stage):
                 list(pool.map(Run.advance, runs, [index] * len(runs)))
 
-    def _polished(self, runs: list[Run]) -> list[Run]:
-        """Polish runs that fit closely, for as long as that pays."""
-        objective, standard = self.objective, self.standard
-        is_plain = all(
-            option is None
-            for option in (
-                objective.gradients,
-                objective.metric,
-                objective.user_loss,
-                self.steps,
-                self.optimizer,
-            )
+    def _polish(self, runs: list[Run]) -> None:
+        """Polish the first runs, if they fit closely, for as long as that pays."""
+        objective = self.objective
+        options = (
+            objective.gradients,
+            objective.metric,
+            objective.user_loss,
+            self.steps,
+            self.optimizer,
         )
-        for run in self.track(
-            runs[:4] if is_plain and 0 < runs[0].error < 0.02 else [], "polishing"
-        ):
-            training, held_out = (
-                polish.rows_of(
-                    standard.points[rows], standard.values[rows], run.split.weights[rows]
-                )
-                for rows in (run.split.training, run.split.held_out)
-            )
-            before = run.error
-            run.core, run.error = polish.polished(run.core, training, held_out)
-            run.squared_error = run.error**2
-            if run.error > 0.85 * before:
+        if any(option is not None for option in options) or not 0 < _error(runs[0]) < 0.02:
+            return
+        for run in self.track(runs[:4], "polishing"):
+            before, run.best = run.best, polished(run.best, self.standard, run.split)
+            if run.best.error > 0.85 * before.error:
                 break
-        return sorted(runs, key=lambda run: run.error)
 
 
 def holds_out(samples: Samples) -> bool:
     return len(samples.starts_of_distinct_points()) >= _MIN_POINTS_TO_HOLD_OUT
 
 
-def _merits(runs: list[Run], allowance: float, power: int) -> Floats:
+def _error(run: Run) -> float:
+    return run.best.error
+
+
+def _merits(errors: ArrayLike, allowance: float, power: int) -> Floats:
     """1 for errors within `allowance` times the least, and falling off as a power beyond."""
-    errors = np.array([run.error for run in runs]).clip(1e-12, 1e12)
-    return np.minimum(1, allowance * errors.min() / errors) ** power
+    finite = np.asarray(errors).clip(1e-12, 1e12)
+    return np.minimum(1, allowance * finite.min() / finite) ** power
 
 
 def _average(cores: list[Sum], shares: Floats) -> Sum:
