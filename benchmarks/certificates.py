@@ -58,7 +58,7 @@ def audits():
     measure.print_header(
         "networks", "d", "chords each", "audit, ms", "bare, ms", "share of the bare rate"
     )
-    for count, dim, chords in [(1, 2, 2**17), (1, 20, 2**17), (1, 64, 2**17), (1000, 8, 2**14)]:
+    for count, dim, chords in [(1, 2, 2**16), (1, 20, 2**16), (1, 64, 2**16), (1000, 8, 2**16)]:
         stacked = jax.vmap(lambda key, dim=dim: cnfjax.init(key, dim))(jax.random.split(KEY, count))
         points = np.random.default_rng(0).normal(size=(1000, dim))
         jobs = {
@@ -72,7 +72,7 @@ def audits():
             ]
             for name, job in jobs.items()
         }
-        results, seconds = measure.race(calls, rounds=2 if count > 1 else 20)
+        results, seconds = measure.race(calls, rounds=1 if count > 1 else 20)
         if not results["audit"].passed.all():
             raise AssertionError("a convex network failed its audit")
         times = [1e3 * seconds[name] for name in jobs]

@@ -39,7 +39,7 @@ def dent(x, centre, depth=2e-3, width=0.015):
 
 @jax.jit
 def audit_dent(centre, key):
-    return audit(lambda x: dent(x, centre), POINTS, key=key)
+    return audit(lambda x: dent(x, centre), POINTS, key=key, chords=2**17)
 
 
 def test_jensen_gap_against_a_closed_form():

@@ -52,7 +52,7 @@ def audit(
     key: Array,
     tolerance: float | Array | None = None,
     concave: bool = False,
-    chords: int = 2**17,
+    chords: int = 2**16,
 ) -> Audit:
     """Look for a failure of convexity in the convex hull of some points.
 
