@@ -4,6 +4,7 @@ import functools
 
 import jax
 import numpy as np
+import optax
 from hypothesis import strategies as st
 from scipy.special import expit, logsumexp, softmax
 
@@ -120,3 +121,16 @@ def bowl(x):
 
 def bowl_gradient(x):
     return np.exp(x @ [1, 0.5, 0])[:, None] * [1, 0.5, 0] + (x @ [0, 2, -2])[:, None] * [0, 1, -1]
+
+
+@jax.numpy_dtype_promotion("standard")  # for optax
+def train(params, optimizer, steps, x, y):
+    """A user's own loop, on the squared error over the variance."""
+    x, y = np.float32(x), np.float32(y)
+
+    def step(carry, _):
+        gradient = jax.grad(lambda p: (((p(x) - y) / y.std()) ** 2).mean())(carry[0])
+        updates, state = optimizer.update(gradient, carry[1], carry[0])
+        return (optax.apply_updates(carry[0], updates), state), None
+
+    return jax.jit(lambda p: jax.lax.scan(step, (p, optimizer.init(p)), None, steps)[0][0])(params)

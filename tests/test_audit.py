@@ -44,8 +44,11 @@ def audit_dent(centre, key):
 
 def test_jensen_gap_against_a_closed_form():
     a, b, t = POINTS[:9], POINTS[9:18], np.linspace(0, 1, 9, dtype=np.float32)
-    gaps = jax.vmap(jensen_gap, (None, 0, 0, 0))(CONVEX[0], a, b, t)
+    gaps = jensen_gap(CONVEX[0], a, b, t)
     np.testing.assert_allclose(gaps, -t * (1 - t) * np.square(a - b).sum(1), atol=1e-6)
+
+    with pytest.raises(ValueError, match="one t a chord"):
+        jensen_gap(CONVEX[0], a[0], b[0], t)
 
     model = MaxAffine(np.eye(3), np.zeros(3))
     between = (t[:, None] * a + (1 - t[:, None]) * b).max(1)

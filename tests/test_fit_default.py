@@ -2,11 +2,12 @@
 
 import jax
 import numpy as np
+import optax
 import pytest
 
 from cnfjax import apply, fit, to_params
 from cnfjax.fitting.training import polish
-from tests.references import assert_convex, bowl, bowl_gradient, relative_rmse, smooth_model
+from tests.references import assert_convex, bowl, bowl_gradient, relative_rmse, smooth_model, train
 
 X, QUERIES = np.random.default_rng(0).uniform(-1, 1, (2, 300, 3))
 Y, TRUTH = bowl(X), bowl(QUERIES)
@@ -28,6 +29,10 @@ def test_the_default_is_accurate_honest_and_trainable():
     assert f"{report.held_out_rmse:.3g}" in str(report)
     assert_convex(model, 10 * QUERIES)
     assert relative_rmse(apply(to_params(model), QUERIES), np.asarray(model(QUERIES))) < 1e-5
+
+    shifted = TRUTH + 0.3 * QUERIES[:, 2] ** 2
+    params = train(to_params(model), optax.adam(1e-3), 200, QUERIES, shifted)
+    assert relative_rmse(params(QUERIES), shifted) < 0.3 * relative_rmse(model(QUERIES), shifted)
 
 
 def test_the_default_averages_noise_away():

@@ -19,6 +19,7 @@ from tests.references import (
     relative_rmse,
     scrambled,
     seeds,
+    train,
 )
 
 pytestmark = pytest.mark.quick_compile
@@ -27,17 +28,6 @@ KEY = jax.random.key(0)
 X = np.random.default_rng(0).normal(size=(256, 3)).astype(np.float32)
 Y = np.abs(X @ [1, -1, 0.5]) + np.square(X).sum(1) / 3
 Y = ((Y - Y.mean()) / Y.std()).astype(np.float32)
-
-
-@jax.numpy_dtype_promotion("standard")  # for optax
-def train(params, optimizer, steps):
-    def step(carry, _):
-        params, state = carry
-        gradient = jax.grad(lambda p: jnp.square(apply(p, X) - Y).mean())(params)
-        updates, state = optimizer.update(gradient, state, params)
-        return (optax.apply_updates(params, updates), state), None
-
-    return jax.jit(lambda p: jax.lax.scan(step, (p, optimizer.init(p)), None, steps)[0][0])(params)
 
 
 @pytest.mark.parametrize("layout", LAYOUTS)
@@ -80,12 +70,12 @@ def test_a_network_of_low_rank_ignores_the_rest_of_the_space():
 @pytest.mark.parametrize(("depth", "skips"), [(2, True), (16, False)])
 def test_the_default_start_trains(depth, skips):
     params = init(KEY, 3, widths=(12,) * (depth - 1), skips=skips)
-    trained = train(params, optax.adam(optax.cosine_decay_schedule(0.03, 400)), 400)
+    trained = train(params, optax.adam(optax.cosine_decay_schedule(0.03, 400)), 400, X, Y)
     assert relative_rmse(apply(trained, X), Y) < 0.1
 
 
 def test_an_absurd_learning_rate_keeps_convexity():
-    assert_convex(train(network("pairs"), optax.adamw(10.0), 500), X)
+    assert_convex(train(network("pairs"), optax.adamw(10.0), 500, X, Y), X)
 
 
 def test_stacked_and_emitted_parameters():

@@ -3,7 +3,6 @@
 import math
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
@@ -31,6 +30,7 @@ from tests.references import (
     scrambled,
     seeds,
     smooth_model,
+    train,
 )
 
 pytestmark = pytest.mark.quick_compile
@@ -96,15 +96,7 @@ def test_training_goes_on_from_a_reconstruction_in_any_units(units, factor):
     assert relative_rmse(apply(params, queries), np.asarray(model(queries))) < 1e-4
     assert isinstance(constrain(params), Functional)
 
-    optimizer = optax.adam(1e-3)
-
-    def step(carry, _):
-        gradient = jax.grad(lambda p: jnp.square((p(queries) - truth) / factor).mean())(carry[0])
-        updates, state = optimizer.update(gradient, carry[1])
-        return (optax.apply_updates(carry[0], updates), state), None
-
-    with jax.numpy_dtype_promotion("standard"):  # for optax
-        (trained, _), _ = jax.lax.scan(step, (params, optimizer.init(params)), None, 100)
+    trained = train(params, optax.adam(1e-3), 100, queries, truth)
     assert relative_rmse(trained(queries), truth) < 0.3 * relative_rmse(params(queries), truth)
     assert_convex(trained, queries, np.sign(factor))
 

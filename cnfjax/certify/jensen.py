@@ -18,7 +18,7 @@ def jensen_gap(f: Function, a: ArrayLike, b: ArrayLike, t: ArrayLike) -> Array:
 
     Args:
         f: A model, raw parameters, or a JAX callable of one element.
-        a: One end of the chord. A model takes leading batch axes; for a callable, use `vmap`.
+        a: One end of the chord. A model takes any leading batch axes; a callable, those of `t`.
         b: The other end.
         t: In [0, 1]: a scalar, or one for each chord.
 
@@ -32,6 +32,13 @@ def jensen_gap(f: Function, a: ArrayLike, b: ArrayLike, t: ArrayLike) -> Array:
     with jax.numpy_rank_promotion("allow"):
         a, b = jnp.broadcast_arrays(a, b)
         element_axes = len(f.element_shape) if isinstance(f, Model) else a.ndim - t.ndim
+        if not isinstance(f, Model):
+            if a.shape[: t.ndim] != t.shape:
+                raise ValueError(
+                    f"t is shaped {t.shape}, but a and b {a.shape}; give one t a chord."
+                )
+            for _ in t.shape:
+                f = jax.vmap(f)
         share = t.reshape(t.shape + (1,) * element_axes)
         between = share * a + (1 - share) * b
     at_a, at_b, inside, t = as_floats(a=f(a), b=f(b), between=f(between), t=t)

@@ -193,16 +193,15 @@ def _report(
         )
     least_by_then = held_out[: max(1, 3 * len(held_out) // 4)].min()
     levelled_off = len(held_out) > 3 and best.error > 0.8 * least_by_then
-    squares = [run.best.squared_error for run in trained.runs]
+    is_close = best.error <= 0.02 or gain == 0
+    estimate = gain * math.sqrt(trained.shares @ [run.best.squared_error for run in trained.runs])
     return FitReport(
         rmse=float(np.sqrt(np.average(residuals**2, weights=samples.weights))),
         max_error=float(np.abs(residuals).max()),
-        held_out_rmse=gain * math.sqrt(trained.shares @ squares)
-        if holds_out(samples)
-        else math.nan,
+        held_out_rmse=estimate if holds_out(samples) else math.nan,
         lipschitz=bound,
         lipschitz_lower=float(lipschitz_lower_bound(model).value),
-        converged=bool(not blew_up and (levelled_off or gain * best.error <= 0.02 * gain)),
+        converged=bool(not blew_up and (levelled_off or is_close)),
         history=History(steps.astype(np.intp), gain * training, gain * held_out),
         samples=len(samples.rows),
         networks=len(trained.runs),
