@@ -94,11 +94,8 @@ class Run:
         # A thread does not inherit the precision, and optax relies on implicit promotion.
         with jax.enable_x64(self.flat.dtype == np.float64), jax.numpy_dtype_promotion("standard"):
             if index == 0:
-                self.state, self.best = (
-                    initial_state(self.program, self.flat),
-                    self._checkpoint(math.inf),
-                )
-                self.least = self.best.error
+                self.state, start = initial_state(self.program, self.flat), self._checkpoint(0)
+                self.best, self.least = start._replace(training_error=start.error), start.error
             first, last = (self.steps * i // ROUNDS for i in (index, index + 1))
             if self.stopped or first == last:
                 return
@@ -107,7 +104,7 @@ class Run:
         # Of nearly equal states the later is better, since it has less of the steps' noise.
         if now.error < _NEARLY * self.least:
             self.best, self.best_round, self.least = now, index, min(now.error, self.least)
-        overfits = now.training_error < self.least < now.error / 1.05
+        overfits = now.training_error < self.best.training_error and now.error > 1.05 * self.least
         has_waited = index - self.best_round >= _PATIENCE
         self.stopped = (overfits and has_waited) or not math.isfinite(now.training_error)
         if self.program.optimizer is None and not self.stopped:
