@@ -155,7 +155,9 @@ def test_a_function_without_a_gradient_and_a_stated_tolerance():
 
 
 def test_double_precision_sees_what_single_cannot(x64):
-    assert not audit(lambda x: x[0] - 1e-9 * x @ x, np.float64(POINTS), key=KEY).passed
+    for dtype in (np.float32, np.float64):
+        found = audit(lambda x: x[0] - 1e-9 * x @ x, dtype(POINTS), key=KEY)
+        assert bool(found.passed) == (dtype is np.float32)
 
 
 def test_memory_does_not_grow_with_the_chords():

@@ -5,7 +5,7 @@ import numpy as np
 import optax
 import pytest
 
-from cnfjax import apply, fit, to_params
+from cnfjax import apply, audit, fit, to_params
 from cnfjax.fitting.training import polish
 from tests.references import assert_convex, bowl, bowl_gradient, relative_rmse, smooth_model, train
 
@@ -28,6 +28,7 @@ def test_the_default_is_accurate_honest_and_trainable():
     assert report.history.held_out[-1] < report.history.held_out[0] / 10
     assert f"{report.held_out_rmse:.3g}" in str(report)
     assert_convex(model, 10 * QUERIES)
+    assert audit(model, X, key=jax.random.key(0)).passed
     assert relative_rmse(apply(to_params(model), QUERIES), np.asarray(model(QUERIES))) < 1e-5
 
     shifted = TRUTH + 0.3 * QUERIES[:, 2] ** 2

@@ -6,6 +6,7 @@ from typing import NamedTuple
 import equinox as eqx
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
 from jax.typing import ArrayLike
 
@@ -76,9 +77,10 @@ def audit(
         [True, False]
     """
     require_callable(f)
-    (points,) = as_floats(
-        points=points if isinstance(points, Array) else finite_array("points", points)
-    )
+    if not isinstance(points, Array):  # which may be traced
+        checked = finite_array("points", points)
+        points = checked.astype(np.float32) if np.asarray(points).dtype == np.float32 else checked
+    (points,) = as_floats(points=points)
     if points.ndim == 0 or len(points) < 2 or points.size == 0:
         raise ValueError(f"points is shaped {points.shape}; a chord needs at least two rows.")
     if tolerance is not None:

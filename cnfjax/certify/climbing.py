@@ -39,8 +39,9 @@ def climb(subject: Subject, ends: Array, tolerance: Array, key: Array) -> Climbe
         centre = anchors.mean(0, keepdims=True)
         offsets, uphill = anchors - centre, state.uphill
         if not differentiable:
-            chosen = jnp.arange(uphill[..., 0].size).reshape(2, -1) * 7 // 3 % _ANCHORS
-            uphill = offsets[chosen] / spreads
+            uphill = (
+                jnp.resize(jnp.stack([offsets, jnp.roll(offsets, 1, 0)]), uphill.shape) / spreads
+            )
         uphill = uphill / magnitude(uphill)
         rises = contract("eld,ad->ela", uphill, offsets / spreads[0])
         rises -= (uphill * (state.ends - centre[None]) / spreads).sum(2, keepdims=True)
@@ -57,10 +58,8 @@ def climb(subject: Subject, ends: Array, tolerance: Array, key: Array) -> Climbe
             slopes = jnp.nan_to_num(pullback(jnp.ones_like(values))[0], posinf=0, neginf=0)
         else:
             values, slopes = subject.evaluate(stops), jnp.zeros_like(stops)
-        gaps, span = (
-            midpoint_gaps(values[0], values[2], values[1]),
-            (trial[0] - trial[1]) / spreads[0],
-        )
+        gaps = midpoint_gaps(values[0], values[2], values[1])
+        span = (trial[0] - trial[1]) / spreads[0]
         scores = suspicion(gaps, tolerance, jnp.square(span).sum(1))
         stretch = jnp.nan_to_num(-2 * jnp.minimum(scores, 0)[:, None] * span)
         trial_uphill = (slopes[2:] - slopes[:2]) / 2 * spreads + jnp.stack([stretch, -stretch])

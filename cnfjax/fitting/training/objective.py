@@ -95,7 +95,6 @@ def objective_of(
         rows = len(array) if len(array) > 2**14 else 2**14
         return on_device(np.resize(array, (rows, *array.shape[1:])))
 
-    # Neighbouring columns of a finely sampled curve are alike, so hinges need only a few of them.
     columns = standard.decoder.T[np.ptp(samples.points, axis=0) > 0]
     columns = columns / np.maximum((standard.points[:4096] @ columns.T).std(0), 1e-300)[:, None]
     metric = user_loss = None
