@@ -9,6 +9,7 @@ demo: $(VENV)/.examples $(VENV)/.prices
 
 notebooks: demo
 	$(BIN)/python notebooks/training_loop.py
+	$(BIN)/python notebooks/quotes_and_bands.py
 
 test: $(VENV)/.test
 	$(BIN)/pytest -q -n 2 --dist worksteal
@@ -23,6 +24,8 @@ benchmarks: $(VENV)/.benchmarks $(VENV)/.prices build/klax/.installed
 	$(BIN)/python -m benchmarks.dense
 	$(BIN)/python -m benchmarks.pruning
 	$(BIN)/python -m benchmarks.reconstruction
+	$(BIN)/python -m benchmarks.regression
+	$(BIN)/python -m benchmarks.bounds
 	$(BIN)/python -m benchmarks.certificates
 	$(BIN)/python -m benchmarks.paper
 	$(BIN)/python -m benchmarks.fitting --klax build/klax/bin/python

@@ -1,6 +1,7 @@
 """Stand-ins for costly convex functionals that are convex and Lipschitz by construction."""
 
 from cnfjax.certify.audit import Audit, audit
+from cnfjax.certify.bounds import Envelope, bounds, envelope
 from cnfjax.certify.jensen import jensen_gap
 from cnfjax.certify.steepest import lipschitz_lower_bound
 from cnfjax.data.weights import from_weights
@@ -8,7 +9,14 @@ from cnfjax.fitting.fit import fit
 from cnfjax.fitting.nets import ball_net, box_net, simplex_net
 from cnfjax.fitting.recipe import Recipe, uniform_recipe
 from cnfjax.fitting.reconstruct import reconstruct
-from cnfjax.fitting.report import FitReport, ReconstructionReport
+from cnfjax.fitting.refine import refine
+from cnfjax.fitting.regress import regress
+from cnfjax.fitting.report import (
+    FitReport,
+    ReconstructionReport,
+    RefinementReport,
+    RegressionReport,
+)
 from cnfjax.kernel import argmax_affine, max_affine
 from cnfjax.models import (
     CNF,
@@ -31,18 +39,23 @@ __version__ = "0.1.0"
 __all__ = [
     "CNF",
     "Audit",
+    "Envelope",
     "FitReport",
     "Functional",
     "MaxAffine",
     "Params",
     "Recipe",
     "ReconstructionReport",
+    "RefinementReport",
+    "RegressionReport",
     "apply",
     "argmax_affine",
     "audit",
     "ball_net",
+    "bounds",
     "box_net",
     "constrain",
+    "envelope",
     "fit",
     "from_directions",
     "from_weights",
@@ -53,6 +66,8 @@ __all__ = [
     "max_affine",
     "product_bound",
     "reconstruct",
+    "refine",
+    "regress",
     "simplex_net",
     "to_cnf",
     "to_params",

@@ -210,7 +210,7 @@ def test_the_wrong_curvature_warns(y, concave, remedy):
 
 
 def test_progress_goes_to_standard_error(capsys, monkeypatch):
-    monkeypatch.setattr("cnfjax.fitting.progress._QUIET_SECONDS", 0)
+    monkeypatch.setattr("cnfjax.host.progress._QUIET_SECONDS", 0)
     quick_fit(X, Y, progress=True)
     assert "training" in capsys.readouterr().err
 

@@ -136,7 +136,7 @@ def test_affinely_independent_points_warn(shape):
 def test_duplicates_merge_unless_they_disagree():
     with pytest.warns(UserWarning, match="affinely independent"):
         model, report = reconstruct([0, 0, 1], [0, 0, 1])
-    assert report.samples == 2
+    assert report.distinct_samples == 2
     np.testing.assert_allclose(model([0, 0.5, 1]), [0, 0.5, 1], atol=1e-6)
     with pytest.raises(ValueError, match=r"rows 0 and 1\b.*regress"):
         reconstruct([0, 0, 1], [0, 2, 3])

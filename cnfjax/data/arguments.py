@@ -8,8 +8,8 @@ import numpy as np
 from cnfjax.arrays import Floats
 
 
-def finite_array(name: str, value: Any) -> Floats:
-    """A float64 copy of an array, list or table of finite real numbers."""
+def real_array(name: str, value: Any) -> Floats:
+    """A float64 copy of an array, list or table of real numbers."""
     try:
         array = np.asarray(value)
     except (TypeError, ValueError) as error:
@@ -22,7 +22,11 @@ def finite_array(name: str, value: Any) -> Floats:
             if is_text or not isinstance(item, SupportsFloat):
                 found = f"the text {str(item)!r}" if is_text else f"a {type(item).__name__}"
                 raise ValueError(f"{name} has {found} in row {place[0]}, where a number belongs.")
-    array = array.astype(np.float64, order="C")
+    return array.astype(np.float64, order="C")
+
+
+def finite_array(name: str, value: Any) -> Floats:
+    array = real_array(name, value)
     bad = ~np.isfinite(array) | np.ma.getmask(value)
     if bad.any():
         row = np.argwhere(np.atleast_1d(bad))[0, 0]
@@ -46,7 +50,7 @@ def positive_number(name: str, value: Any, *, or_zero: bool = False) -> float:
     return float(array)
 
 
-def positive_integer(name: str, value: Any) -> int:
-    if not isinstance(value, numbers.Integral) or int(value) < 1:
+def positive_integer(name: str, value: Any, *, or_zero: bool = False) -> int:
+    if not isinstance(value, numbers.Integral) or int(value) < (0 if or_zero else 1):
         raise ValueError(f"{name} must be a positive integer, not {value!r}.")
     return int(value)

@@ -53,6 +53,16 @@ class Samples:
         error += self.gradient_step @ np.ptp(self.points, axis=0)
         return float(_ROUNDINGS * error + _SOLVER_ACCURACY * np.ptp(self.values))
 
+    def value_rounding(self, lipschitz: float) -> float:
+        """How far a value can be from a function of that constant, at its point as given."""
+        # Values in single precision were computed from points rounded to it, as JAX does.
+        precision = self.value_step / (np.abs(self.sign * self.values + self.offset).max() or 1)
+        steps = np.maximum(
+            self.point_step, precision * np.abs(self.points + self.origin.ravel()).max(0)
+        )
+        error = self.value_step + lipschitz * np.linalg.norm(steps)
+        return float(_ROUNDINGS * error + _SOLVER_ACCURACY * np.ptp(self.values))
+
     def model_rounding(self, slopes: Floats) -> float:
         """How far storing and evaluating such planes in `dtype` can move them at a sample."""
         reach = np.abs(self.points).max(0)

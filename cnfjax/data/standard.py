@@ -7,7 +7,8 @@ import numpy as np
 
 from cnfjax.arrays import Floats
 from cnfjax.data.samples import Samples
-from cnfjax.data.whitening import whiten
+from cnfjax.data.shapes import Shape
+from cnfjax.data.whitening import whiten, widen
 
 _MAX_AXES = 512
 _MAX_WORK = 2**40
@@ -33,7 +34,8 @@ class Standard(NamedTuple):
     gain: float
 
 
-def standardise(samples: Samples) -> Standard:
+def standardise(samples: Samples, shape: Shape) -> Standard:
+    """With a box, the coordinates include the directions across the hull that it needs."""
     count, dim = samples.points.shape
     if count * dim * min(count, dim) > _MAX_WORK:
         raise ValueError(
@@ -42,6 +44,12 @@ def standardise(samples: Samples) -> Standard:
         )
     hull = whiten(samples)
     variances = np.square(hull.standard.scales)
+    is_boxed = shape.bounded.any()
+    if is_boxed and min(hull.rank + shape.bounded.sum(), dim) > _MAX_AXES:
+        raise ValueError(
+            f"x has {dim:,} columns, and with monotone or slope_bounds `fit` takes {_MAX_AXES}. "
+            "Pass fewer columns, or call `reconstruct`."
+        )
     if variances[_MAX_AXES:].sum() > 0.01 * variances.sum():
         warnings.warn(
             f"The model sees only the first {_MAX_AXES} principal axes of x, which leave out "
@@ -52,15 +60,24 @@ def standardise(samples: Samples) -> Standard:
         encoder = hull.to_user.T @ hull.standard.matrix[:, :_MAX_AXES]
         encoder = encoder / np.sqrt(variances[:_MAX_AXES].mean())
     else:
-        encoder = np.zeros((dim, 1))
+        encoder = np.zeros((dim, 0 if is_boxed else 1))
     points = samples.points @ encoder
     centred = points - points.mean(0)
     decoder = centred.T @ samples.points / np.maximum(np.square(centred).sum(0), 1e-300)[:, None]
+
+    if is_boxed:
+        across = widen(hull, samples, shape)[0].to_user[hull.rank :]
+        # A change of width / 3.5 in a column is about one standard deviation.
+        encoder = np.hstack([encoder, 3.5 * across.T])
+        decoder = np.vstack([decoder, across / np.square(across).sum(1, keepdims=True) / 3.5])
+        points = np.pad(points, ((0, 0), (0, len(across))))
 
     gradients = None if samples.gradients is None else samples.gradients @ decoder.T
     gain = float(np.sqrt(np.square(samples.values).mean()))
     if np.ptp(samples.values) == 0:
         gain = 0.0 if gradients is None else float(np.abs(gradients).max())
+    if is_boxed:
+        gain = max(gain, float(np.abs(shape.flattest) @ np.abs(decoder).max(0)))
     values = samples.values / gain if gain else np.zeros(count)
     gradients = None if gradients is None else gradients / (gain or 1)
     return Standard(points, values, gradients, encoder, decoder, gain)

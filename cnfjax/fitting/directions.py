@@ -3,17 +3,19 @@
 import contextlib
 from typing import NamedTuple
 
+import jax.numpy as jnp
 import numpy as np
 
 from cnfjax.arrays import Floats, Indices
-from cnfjax.data.precision import rounding_step
+from cnfjax.data import refusals
+from cnfjax.data.exact import check_repeated_points, check_slopes
 from cnfjax.data.samples import Samples, distinct_rows
-from cnfjax.data.whitening import whiten
-from cnfjax.fitting import refusals
+from cnfjax.data.shapes import Shape
+from cnfjax.data.whitening import whiten, widen
 from cnfjax.fitting.gradients import estimate_gradients
 from cnfjax.fitting.slopes import Subgradients, shrink_into_ball
-from cnfjax.fitting.tables import Tables
-from cnfjax.models import norm_rounding
+from cnfjax.host.tables import Tables
+from cnfjax.models import Functional, MaxAffine
 
 # Without gradients every sample is compared with every other. The limit is on N^2 (d + 8).
 _MAX_WORK = 2**39
@@ -21,7 +23,7 @@ _MAX_WORK = 2**39
 
 class Request(NamedTuple):
     samples: Samples
-    lipschitz: float | None
+    shape: Shape
     allowance: float  # how far from convex the data may be, beyond its rounding
     tables: Tables
 
@@ -31,12 +33,20 @@ class Planes(NamedTuple):
     intercepts: Floats
     lipschitz: float  # the stated one, or else the smallest that the data allows
 
+    def model(self, samples: Samples) -> Functional:
+        return Functional(
+            MaxAffine(jnp.asarray(self.slopes), jnp.asarray(self.intercepts)),
+            origin=jnp.asarray(samples.origin),
+            offset=jnp.asarray(samples.offset, samples.dtype),
+            concave=samples.concave,
+        )
+
 
 def from_gradients(request: Request, gradients: Floats) -> Planes:
     samples = request.samples
-    longest = _check_lengths("gradients", gradients, samples.rows, request.lipschitz)
+    longest = check_slopes("gradients", gradients, samples.rows, samples, request.shape)
     slack = samples.data_rounding(gradients) + request.allowance
-    _check_repeated_points(samples, slack)
+    check_repeated_points(samples, slack)
     slopes, own = _model_slopes(request, gradients)
     intercepts, touched = _intercepts(request, slopes)
     gaps = samples.values - np.einsum("nd,nd->n", slopes[own], samples.points) - intercepts[own]
@@ -45,35 +55,42 @@ def from_gradients(request: Request, gradients: Floats) -> Planes:
     worst = int((gaps - tilts).argmax())
     if gaps[worst] - tilts[worst] > slack:
         raise refusals.crossing_tangent(samples, worst, touched[own[worst]], gaps[worst])
-    return Planes(slopes, intercepts, request.lipschitz or longest)
+    return Planes(slopes, intercepts, request.shape.lipschitz or longest)
 
 
 def from_values(request: Request, directions: Floats | None) -> Planes:
     """Finding a subgradient at each sample is the check on the data, so it is always done."""
     if directions is not None:
-        _check_lengths("directions", directions, np.arange(len(directions)), request.lipschitz)
+        check_slopes(
+            "directions", directions, np.arange(len(directions)), request.samples, request.shape
+        )
     subgradients, lipschitz = _subgradients(request)
-    slopes, _ = _model_slopes(request, subgradients if directions is None else directions)
+    return planes_of(request, subgradients if directions is None else directions, lipschitz)
+
+
+def planes_of(request: Request, directions: Floats, lipschitz: float) -> Planes:
+    slopes, _ = _model_slopes(request, directions)
     return Planes(slopes, _intercepts(request, slopes)[0], lipschitz)
 
 
 def _subgradients(request: Request) -> tuple[Floats, float]:
-    samples, lipschitz, allowance, tables = request
+    samples, shape, allowance, tables = request
     _check_size(samples)
     hull = whiten(samples)
-    if len(hull.to_user) == 0:
-        flat = np.zeros((1, samples.points.shape[1]))
-        _check_repeated_points(samples, samples.data_rounding(flat) + allowance)
-        return flat, lipschitz or 0.0
+    if hull.rank == 0:
+        flat = shape.flattest[None]
+        check_repeated_points(samples, samples.data_rounding(flat) + allowance)
+        return flat, shape.lipschitz or float(np.linalg.norm(flat))
 
     estimates = estimate_gradients(hull, samples.values, tables.track)
+    wide, walls = widen(hull, samples, shape)
 
     def choose(rounding: float, allowance: float) -> tuple[Floats, float]:
-        _check_repeated_points(samples, rounding + allowance)
+        check_repeated_points(samples, rounding + allowance)
         # Rounding is allowed for in the constraints too, or it could force a steep slope.
-        sets = Subgradients(samples, hull, allowance + rounding / 2, rounding / 2, tables)
-        slopes, constant = sets.choose(estimates, lipschitz)
-        return slopes @ hull.to_user, constant
+        sets = Subgradients(samples, wide, walls, allowance + rounding / 2, rounding / 2, tables)
+        slopes, constant = sets.choose(estimates, shape.lipschitz)
+        return slopes @ wide.to_user, constant
 
     # Rounding in x counts by the slope, but a wild estimate must not excuse a wild error. So
     # ordinary slopes are assumed first, and steep ones or the allowance only if that fails.
@@ -90,17 +107,7 @@ def _subgradients(request: Request) -> tuple[Floats, float]:
 
 def _model_slopes(request: Request, directions: Floats) -> tuple[Floats, Indices]:
     """The distinct directions as the model will hold them, and where each direction went."""
-    dtype = request.samples.dtype
-    if request.lipschitz is not None:
-        # Far enough inside the ball that `lipschitz_bound`, which rounds up, is inside it too.
-        radius = request.lipschitz / (1 + 2.5 * norm_rounding(directions.shape[1], dtype))
-        lengths = np.linalg.norm(directions, axis=1, keepdims=True)
-        directions = directions * (radius / np.maximum(lengths, radius))
-    if (steepest := np.abs(directions).max()) > np.finfo(dtype).max:
-        raise ValueError(
-            f"A slope of {steepest:.3g} is beyond {dtype}. Change the units of x or y."
-        )
-    rounded = directions.astype(dtype).astype(np.float64)
+    rounded = request.shape.rounded(directions, request.samples.dtype)
     firsts, places = distinct_rows(rounded)
     return rounded[firsts], places
 
@@ -126,23 +133,3 @@ def _check_size(samples: Samples) -> None:
             f"is {most:,}. Pass gradients, pass fewer rows, or call `from_directions`, which "
             "does not check the data."
         )
-
-
-def _check_lengths(name: str, slopes: Floats, rows: Indices, lipschitz: float | None) -> float:
-    lengths = np.linalg.norm(slopes, axis=1)
-    longest = float(lengths.max())
-    if lipschitz is not None:
-        rounding = 2 * np.linalg.norm(rounding_step(slopes)) + 1e-9 * lipschitz
-        if longest > lipschitz + rounding:
-            raise refusals.long_slope(name, rows[lengths.argmax()], longest, lipschitz)
-    return longest
-
-
-def _check_repeated_points(samples: Samples, slack: float) -> None:
-    """Rows at one point are adjacent and in order of y, so the first and last differ most."""
-    firsts = samples.starts_of_distinct_points()
-    lasts = np.append(firsts[1:], len(samples.values)) - 1
-    gaps = np.abs(samples.values[lasts] - samples.values[firsts])
-    worst = gaps.argmax()
-    if gaps[worst] > slack:
-        raise refusals.conflicting_values(samples, firsts[worst], lasts[worst])

@@ -14,16 +14,18 @@ from jax import Array
 from numpy.typing import ArrayLike
 
 from cnfjax.certify.steepest import lipschitz_lower_bound
-from cnfjax.data.arguments import positive_integer, positive_number
+from cnfjax.data.arguments import positive_integer
 from cnfjax.data.samples import Samples, read_samples
+from cnfjax.data.shapes import Shape, SlopeBounds, read_shape
 from cnfjax.data.standard import Standard, standardise
 from cnfjax.data.whitening import warn_if_independent
 from cnfjax.fitting.curvature import warn_if_bent_wrongly
-from cnfjax.fitting.progress import tracker
 from cnfjax.fitting.report import FitReport, History
-from cnfjax.fitting.tables import Tables
 from cnfjax.fitting.training.objective import Loss, objective_of
+from cnfjax.fitting.training.retraction import flattened, into_box
 from cnfjax.fitting.training.selection import Trained, Workshop, holds_out
+from cnfjax.host.progress import tracker
+from cnfjax.host.tables import Tables
 from cnfjax.models import Change, Core, Functional, Model, Params, init, lipschitz_bound
 from cnfjax.models.base import require_model
 from cnfjax.models.conversions import unwrap
@@ -42,6 +44,8 @@ def fit(
     gradients: ArrayLike | None = None,
     weights: ArrayLike | None = None,
     lipschitz: float | None = None,
+    monotone: ArrayLike | None = None,
+    slope_bounds: SlopeBounds | None = None,
     concave: bool = False,
     strict: bool = False,
     architecture: Architecture | None = None,
@@ -63,6 +67,9 @@ def fit(
         gradients: A gradient at each point, shaped like `x`, to be fitted too.
         weights: How much each row counts. Zero leaves it out.
         lipschitz: A hard bound on the model's Lipschitz constant, in the Euclidean norm.
+        monotone: +1 for increasing, -1 for decreasing, 0 for free; one for all entries or each.
+        slope_bounds: `(low, high)` for the partial derivatives; each one number, one for each
+            entry, or None.
         concave: Fit a concave function.
         strict: Train one network of Definition 2.2, with no smooth terms and no skips.
         architecture: Train one network from `architecture(key, dim)`, which gives raw parameters
@@ -85,18 +92,18 @@ def fit(
         raise ValueError(f'loss must be "squared" or a function of predicted and y, not {loss!r}.')
     if not (optimizer is None or isinstance(optimizer, optax.GradientTransformation)):
         raise ValueError(f"optimizer must be like optax.adam(1e-2), not {optimizer!r}.")
-    lipschitz = None if lipschitz is None else positive_number("lipschitz", lipschitz)
     steps = None if steps is None else positive_integer("steps", steps)
     rng = _generator(key)
     dtype = np.dtype(jnp.result_type(float))
     samples = read_samples(x, y, gradients, weights, concave=concave, dtype=dtype)
-    standard, track = standardise(samples), tracker(progress)
+    shape = read_shape(samples.origin.shape, lipschitz, monotone, slope_bounds, concave)
+    standard, track = standardise(samples, shape), tracker(progress)
     warn_if_independent(samples)
 
     # Scaled data needs no more than float32. A user's loss sees the offset again.
     user_loss = loss if callable(loss) else None
     objective = objective_of(
-        samples, standard, lipschitz, user_loss, dtype if user_loss else np.float32
+        samples, standard, shape, user_loss, dtype if user_loss else np.float32
     )
     workshop = Workshop(samples, standard, objective, steps, optimizer, rng, track)
     if start is not None:
@@ -108,7 +115,7 @@ def fit(
     else:
         trained = workshop.ensemble()
 
-    model, bound = _in_user_coordinates(trained.core, samples, standard, lipschitz)
+    model, bound = _in_user_coordinates(trained.core, samples, standard, shape)
     predicted = Tables("auto", track).values(model, samples.points + samples.origin.ravel())
     residuals = samples.values - samples.sign * (predicted - samples.offset)
     warn_if_bent_wrongly(samples, standard, residuals)
@@ -155,19 +162,23 @@ def _in_standard_coordinates(start: Model, samples: Samples, standard: Standard)
 
 
 def _in_user_coordinates(
-    core: Core, samples: Samples, standard: Standard, lipschitz: float | None
+    core: Core, samples: Samples, standard: Standard, shape: Shape
 ) -> tuple[Functional, float]:
     """The model and its Lipschitz bound."""
     origin, offset = _cast((samples.origin, samples.offset), samples.dtype)
-    core, gain = jax.tree.map(np.float64, core), standard.gain
+    core = jax.tree.map(np.float64, core)._changed(_substitution(standard.encoder, standard.gain))
     while True:
-        placed = _cast(core._changed(_substitution(standard.encoder, gain)), samples.dtype)
+        with jax.enable_x64(True):
+            core = into_box(core, shape, samples.dtype) if shape.bounded.any() else core
+        placed = _cast(core, samples.dtype)
         model = Functional(placed, origin=origin, offset=offset, concave=samples.concave)
         bound = float(lipschitz_bound(model))
-        if lipschitz is None or not bound > lipschitz:
+        if shape.lipschitz is None or not bound > shape.lipschitz:
             return model, bound
         # Training met the bound, but rounding since then can leave it a hair over.
-        gain *= lipschitz / bound * (1 - 1e-6)
+        toward = (shape.flattest, np.linalg.norm(shape.flattest)) if shape.bounded.any() else ()
+        with jax.enable_x64(True):
+            core = flattened(core, bound, shape.lipschitz * (1 - 1e-6), *toward)
 
 
 def _substitution(matrix: Any, gain: float, shift: Any = None) -> Change:
@@ -203,6 +214,6 @@ def _report(
         lipschitz_lower=float(lipschitz_lower_bound(model).value),
         converged=bool(not blew_up and (levelled_off or is_close)),
         history=History(steps.astype(np.intp), gain * training, gain * held_out),
-        samples=len(samples.rows),
+        distinct_samples=len(samples.rows),
         networks=len(trained.runs),
     )

@@ -7,7 +7,7 @@ from scipy.spatial.distance import cdist
 
 from cnfjax.arrays import Floats, Indices
 from cnfjax.data.whitening import Whitening
-from cnfjax.fitting.progress import Track
+from cnfjax.host.progress import Track
 
 _PATCH_SIZE = 1000
 _RIDGE = 1e-8  # of the mean kernel value; nearly dependent samples blow up without it
@@ -16,10 +16,12 @@ _METRIC_ROUNDS = 3
 
 def estimate_gradients(hull: Whitening, values: Floats, track: Track) -> Floats:
     """Differentiate cubic splines through overlapping patches of the samples."""
-    points = hull.points
-    patch_size = max(_PATCH_SIZE, 4 * points.shape[1])
+    points, rank = hull.points[:, : hull.rank], hull.rank
+    patch_size = max(_PATCH_SIZE, 4 * rank)
     spread_out = np.unique(np.linspace(0, len(points) - 1, patch_size).astype(int))
-    metric = _learn_metric(points[spread_out], values[spread_out], hull.standard.matrix)
+    metric = _learn_metric(
+        points[spread_out], values[spread_out], hull.standard.matrix[:rank, :rank]
+    )
     placed, gradients = points @ metric, np.empty_like(points)
     cell_size = patch_size if len(points) <= patch_size else patch_size // 2
     for cell in track(list(_cells(placed, np.arange(len(points)), cell_size)), "estimating slopes"):

@@ -6,17 +6,18 @@ import jax.numpy as jnp
 import numpy as np
 from numpy.typing import ArrayLike
 
+from cnfjax.data import refusals
 from cnfjax.data.arguments import positive_number
 from cnfjax.data.samples import read_samples, read_slopes
+from cnfjax.data.shapes import SlopeBounds, read_shape
 from cnfjax.data.whitening import warn_if_independent
-from cnfjax.fitting import refusals
 from cnfjax.fitting.directions import Planes, Request, from_gradients, from_values
-from cnfjax.fitting.progress import tracker
 from cnfjax.fitting.report import ReconstructionReport
-from cnfjax.fitting.tables import Tables
 from cnfjax.fitting.thinning import few_planes
+from cnfjax.host.progress import tracker
+from cnfjax.host.tables import Tables
 from cnfjax.kernel import Implementation, search_named
-from cnfjax.models import Functional, MaxAffine, lipschitz_bound
+from cnfjax.models import Functional, lipschitz_bound
 
 
 def reconstruct(
@@ -27,6 +28,8 @@ def reconstruct(
     directions: ArrayLike | None = None,
     tolerance: float | None = None,
     lipschitz: float | None = None,
+    monotone: ArrayLike | None = None,
+    slope_bounds: SlopeBounds | None = None,
     concave: bool = False,
     implementation: Implementation = "auto",
     progress: bool = True,
@@ -45,6 +48,9 @@ def reconstruct(
         tolerance: Keep as few planes as a search can find while every sample stays within this
             absolute error, on either side. Data that is off by less than this is accepted.
         lipschitz: A bound on the model's Lipschitz constant, in the Euclidean norm, everywhere.
+        monotone: +1 for increasing, -1 for decreasing, 0 for free; one for all entries or each.
+        slope_bounds: `(low, high)` for the partial derivatives; each one number, one for each
+            entry, or None.
         concave: Reconstruct a concave function.
         implementation: See `max_affine`. The work is in float64, which rules out `"gpu"`.
         progress: Show a bar on standard error for stages that take over a second.
@@ -53,8 +59,8 @@ def reconstruct(
         The model, in JAX's default precision, and a report.
 
     Raises:
-        ValueError: For malformed input, and for data that is not convex or needs a larger
-            `lipschitz`. The message names the rows that prove it.
+        ValueError: For malformed input, and for data that is not convex or contradicts the
+            stated shape. The message names the rows that prove it.
 
     Example:
         >>> from cnfjax import reconstruct
@@ -65,16 +71,15 @@ def reconstruct(
     search_named(implementation)
     if gradients is not None and directions is not None:
         raise ValueError("Pass gradients or directions, not both: each sets the model's slopes.")
-    if lipschitz is not None:
-        lipschitz = positive_number("lipschitz", lipschitz)
     if tolerance is not None:
         tolerance = positive_number("tolerance", tolerance, or_zero=True)
     samples = read_samples(x, y, gradients, concave=concave, dtype=np.dtype(jnp.result_type(float)))
+    shape = read_shape(samples.origin.shape, lipschitz, monotone, slope_bounds, concave)
     tables = Tables(implementation, tracker(progress))
 
     # Raising the planes by half of their widest gap halves the error, so a gap may be almost
     # twice the tolerance; the rest is left for rounding.
-    request = Request(samples, lipschitz, 1.99 * (tolerance or 0), tables)
+    request = Request(samples, shape, 1.99 * (tolerance or 0), tables)
     if samples.gradients is not None:
         planes = from_gradients(request, samples.gradients)
     else:
@@ -85,12 +90,7 @@ def reconstruct(
     if tolerance is not None:
         planes = _within_tolerance(request, planes, tolerance)
 
-    model = Functional(
-        MaxAffine(jnp.asarray(planes.slopes), jnp.asarray(planes.intercepts)),
-        origin=jnp.asarray(samples.origin),
-        offset=jnp.asarray(samples.offset, samples.dtype),
-        concave=samples.concave,
-    )
+    model = planes.model(samples)
     asked = np.inf if directions is not None and tolerance is None else tolerance
     return model, _report(request, planes, model, asked)
 
@@ -133,9 +133,9 @@ def _report(
         rmse=float(np.sqrt(np.average(errors**2, weights=samples.weights))),
         max_error=float(errors.max()),
         lipschitz=planes.lipschitz,
-        lipschitz_estimated=request.lipschitz is None,
+        lipschitz_estimated=request.shape.lipschitz is None,
         model_lipschitz=float(lipschitz_bound(model)),
         converged=converged,
-        samples=len(samples.rows),
+        distinct_samples=len(samples.rows),
         planes=len(planes.slopes),
     )

@@ -19,7 +19,7 @@ class ReconstructionReport:
         model_lipschitz: A proven bound for the model, `lipschitz_bound(model)`.
         converged: Whether the errors are within what was asked for, rounding aside. With
             `directions` and no `tolerance`, nothing is asked.
-        samples: How many distinct samples there were.
+        distinct_samples: How many there were.
         planes: How many planes the model has.
     """
 
@@ -29,7 +29,7 @@ class ReconstructionReport:
     lipschitz_estimated: bool
     model_lipschitz: float
     converged: bool
-    samples: int
+    distinct_samples: int
     planes: int
 
     def __str__(self) -> str:
@@ -37,12 +37,99 @@ class ReconstructionReport:
             "estimated: the smallest that the data allows" if self.lipschitz_estimated else "stated"
         )
         lines = [
-            f"Reconstruction with {self.planes:,} planes from {self.samples:,} distinct samples",
+            f"Reconstruction with {self.planes:,} planes from {self.distinct_samples:,} samples",
             f"  error on the samples  RMSE {self.rmse:.3g}, largest {self.max_error:.3g}",
             f"  Lipschitz constant    {self.lipschitz:.6g} ({source})",
             f"  the model's own       at most {self.model_lipschitz:.6g}",
             f"  converged             {'yes' if self.converged else 'NO'}",
         ]
+        return "\n".join(lines)
+
+
+@dataclass(frozen=True, kw_only=True)
+class RegressionReport:
+    """The second result of `regress`. Printing it gives a summary.
+
+    Attributes:
+        rmse: Weighted root mean square error on the samples, of the model as returned.
+        max_error: The largest such error.
+        objective: The weighted sum of its losses; for the squared loss, of its squared errors.
+        gap: No function of the stated shape has an objective lower by more than this share (with
+            `ridge`, counting its penalty). It is that of the fitted values before they are rounded
+            to the model's precision. A nearly exact fit counts as one that is off by 0.1%.
+        lipschitz: A proven bound on the model's Lipschitz constant, `lipschitz_bound(model)`.
+        converged: Whether the gap is at most 1e-5; above 2,000 distinct points, 1e-3.
+        loss: Its name.
+        delta: That of the Huber loss, given or estimated; otherwise None.
+        iterations: How many the solver took.
+        distinct_samples: How many there were.
+        planes: How many planes the model has.
+    """
+
+    rmse: float
+    max_error: float
+    objective: float
+    gap: float
+    lipschitz: float
+    converged: bool
+    loss: str
+    delta: float | None
+    iterations: int
+    distinct_samples: int
+    planes: int
+
+    def __str__(self) -> str:
+        loss = self.loss + ("" if self.delta is None else f", delta {self.delta:.3g}")
+        lines = [
+            f"Regression with {self.planes:,} planes on {self.distinct_samples:,} distinct samples",
+            f"  error on the samples  RMSE {self.rmse:.3g}, largest {self.max_error:.3g}",
+            f"  objective             {self.objective:.7g} ({loss})",
+            f"  optimality gap        {self.gap:.2g}, after {self.iterations} iterations",
+            f"  Lipschitz constant    at most {self.lipschitz:.6g}",
+            f"  converged             {'yes' if self.converged else 'NO'}",
+        ]
+        return "\n".join(lines)
+
+
+@dataclass(frozen=True, kw_only=True)
+class RefinementReport:
+    """The second result of `refine`. Printing it gives a summary.
+
+    Attributes:
+        rmse: Root mean square error on the samples, of the model as returned.
+        max_error: The largest such error.
+        error_bound: On no candidate is the model farther than this from the function.
+        certified: Whether that rests on a stated constant. If not, it is an estimate.
+        lipschitz: That constant; or else about twice the smallest that the samples allow.
+        converged: Whether the bound is within `tolerance`; without one, whether nothing failed.
+        calls: How many calls of the oracle gave a value.
+        exception: What the oracle raised, or the interrupt; otherwise None.
+        samples: `(x, y)` or `(x, y, gradients)`: the earlier evaluations, then the new ones.
+        widths: The widest interval after 0, 1, 2, ... calls.
+    """
+
+    rmse: float
+    max_error: float
+    error_bound: float
+    certified: bool
+    lipschitz: float
+    converged: bool
+    calls: int
+    exception: BaseException | None
+    samples: tuple[Floats, ...] = field(repr=False)
+    widths: Floats = field(repr=False)
+
+    def __str__(self) -> str:
+        basis = "certified" if self.certified else "estimated"
+        lines = [
+            f"Refinement with {self.calls:,} calls, to {len(self.samples[0]):,} samples",
+            f"  error on the samples     RMSE {self.rmse:.3g}, largest {self.max_error:.3g}",
+            f"  error on the candidates  at most {self.error_bound:.3g} ({basis})",
+            f"  Lipschitz constant       {self.lipschitz:.6g}",
+            f"  converged                {'yes' if self.converged else 'NO'}",
+        ]
+        if self.exception is not None:
+            lines.append(f"  stopped by               {self.exception!r}")
         return "\n".join(lines)
 
 
@@ -77,7 +164,7 @@ class FitReport:
         lipschitz_lower: A slope that the model reaches, from `lipschitz_lower_bound`.
         converged: False if training blew up, or was still gaining fast when its steps ran out.
         history: That of the network with the least held-out error.
-        samples: How many distinct samples there were.
+        distinct_samples: How many there were.
         networks: How many networks the model averages.
     """
 
@@ -88,14 +175,14 @@ class FitReport:
     lipschitz_lower: float
     converged: bool
     history: History = field(repr=False)
-    samples: int
+    distinct_samples: int
     networks: int
 
     def __str__(self) -> str:
         networks = "one network" if self.networks == 1 else f"{self.networks} averaged networks"
         held_out = "none" if math.isnan(self.held_out_rmse) else f"RMSE {self.held_out_rmse:.3g}"
         lines = [
-            f"Fit of {networks} to {self.samples:,} distinct samples",
+            f"Fit of {networks} to {self.distinct_samples:,} distinct samples",
             f"  error on the samples  RMSE {self.rmse:.3g}, largest {self.max_error:.3g}",
             f"  held out              {held_out}",
             f"  Lipschitz constant    between {self.lipschitz_lower:.6g} and {self.lipschitz:.6g}",

@@ -6,39 +6,44 @@ from dataclasses import dataclass
 import numpy as np
 
 from cnfjax.arrays import Floats
+from cnfjax.data import refusals
 from cnfjax.data.samples import Samples
 from cnfjax.data.whitening import Metric, Whitening
-from cnfjax.fitting import refusals
-from cnfjax.fitting.tables import Tables
-from cnfjax.solvers.subgradient import Projection, nearest_subgradient
+from cnfjax.host.tables import Tables
+from cnfjax.solvers.subgradient import Projection, Walls, nearest_subgradient
 
 # Where the samples vary this much less in one direction than in another, an estimated slope can
 # be far longer than the data needs. It is then held to a multiple of the length that is needed.
 _THIN = 30
 _HEADROOM = 5
+# How much cheaper it is to move a slope across the hull, where no sample notices, than along it.
+_ACROSS = 100
 
 
 @dataclass(frozen=True)
 class Subgradients:
     """For each sample, the set of slopes whose plane through it stays under all the samples.
 
-    Slopes are in the coordinates of `hull`. A plane may pass above a sample by `slack`, which
-    is met to within `accuracy`.
+    Slopes are in the coordinates of `hull`, and within `walls`. A plane may pass above a sample by
+    `slack`, which is met to within `accuracy`. With a `known` member of each, none is refused.
     """
 
     samples: Samples
     hull: Whitening
+    walls: Walls
     slack: float
     accuracy: float
     tables: Tables
+    known: Floats | None = None
 
     def choose(self, estimates: Floats, lipschitz: float | None) -> tuple[Floats, float]:
         """A member of each set near its estimate; and `lipschitz`, or the smallest feasible one."""
-        user, standard = self.hull.user, self.hull.standard
+        user, standard, rank = self.hull.user, self.hull.standard, self.hull.rank
+        estimates = np.pad(estimates, ((0, 0), (0, len(user.scales) - rank)))
         if lipschitz is not None:
             return self._nearest_in_ball(estimates, user, lipschitz), lipschitz
         slopes = self._nearest(estimates)
-        if standard.scales.max() > _THIN * standard.scales.min():
+        if standard.scales[:rank].max() > _THIN * standard.scales[:rank].min():
             radius = _HEADROOM * self._smallest_constant(slopes, standard)
             if standard.lengths(slopes).max() > radius:
                 slopes = self._nearest_in_ball(estimates, standard, radius)
@@ -53,15 +58,21 @@ class Subgradients:
         points, values = self.hull.points, self.samples.values
         highest, _ = self.tables.best_planes(estimates, points, -values, "checking slopes")
         own = np.einsum("nd,nd->n", estimates, points) - values
-        outside = np.flatnonzero(highest > own + self.slack + self.accuracy)
+        is_crossing = (estimates @ self.walls.normals > self.walls.limits + self.accuracy).any(1)
+        outside = np.flatnonzero((highest > own + self.slack + self.accuracy) | is_crossing)
 
-        project = self._projector(Metric(self.hull.standard.axes, self.hull.standard.scales**0.5))
+        scales = self.hull.standard.scales**0.5
+        scales[self.hull.rank :] *= _ACROSS
+        project = self._projector(Metric(self.hull.standard.axes, scales))
         slopes = estimates.copy()
         for sample in self.tables.track(outside, "choosing slopes"):
             found = project(sample, estimates[sample])
-            if found.slope is None:
-                raise refusals.wrong_curvature(self.samples, sample, found)
-            slopes[sample] = found.slope
+            if found.slope is not None:
+                slopes[sample] = found.slope
+            elif self.known is not None:
+                slopes[sample] = self.known[sample]
+            else:
+                raise refusals.no_subgradient(self.samples, sample, found)
         return slopes
 
     def _smallest_constant(self, slopes: Floats, metric: Metric) -> float:
@@ -85,7 +96,7 @@ class Subgradients:
         inner = np.array([slope for slope, _ in found])
         lengths = metric.lengths(inner)
         worst = lengths.argmax()
-        if lengths[worst] > radius * (1 + 1e-9):
+        if self.known is None and lengths[worst] > radius * (1 + 1e-9):
             proof = found[worst][1]
             raise refusals.too_steep(self.samples, too_long[worst], proof, radius, lengths[worst])
 
@@ -105,7 +116,10 @@ class Subgradients:
         def shortest(sample: int) -> tuple[Floats, Projection]:
             found = project(sample, zero)
             # The set holds `slopes[sample]`, so a conflict means that it is as thin as rounding.
-            return slopes[sample] if found.slope is None else found.slope, found
+            slope = slopes[sample] if found.slope is None else found.slope
+            if self.known is not None:
+                slope = min(slope, self.known[sample], key=metric.lengths)
+            return slope, found
 
         return shortest
 
@@ -113,10 +127,20 @@ class Subgradients:
         metric = Metric(metric.axes, metric.scales / metric.scales.max())
         matrix, values = metric.matrix, self.samples.values
         columns = matrix.T @ self.hull.points.T
+        walls = self.walls._replace(normals=matrix.T @ self.walls.normals)
+
+        gives = 0, 1e-9 * np.ptp(values)
 
         def project(sample: int, start: Floats) -> Projection:
             start = metric.slopes(start)
-            found = nearest_subgradient(columns, values, sample, start, self.slack, self.accuracy)
+            # A wall that the data only just meets can be missed through the change of coordinates.
+            for give in gives:
+                moved = walls._replace(limits=walls.limits + give)
+                found = nearest_subgradient(
+                    columns, values, moved, sample, start, self.slack, self.accuracy
+                )
+                if found.slope is not None or not found.walled:
+                    break
             return found if found.slope is None else found._replace(slope=matrix @ found.slope)
 
         return project

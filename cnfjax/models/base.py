@@ -7,6 +7,7 @@ from typing import NamedTuple, Self
 
 import equinox as eqx
 import jax
+import jax.numpy as jnp
 from jax import Array
 from jax.typing import ArrayLike
 
@@ -81,6 +82,17 @@ class Core(Model):
     def _raised(self, amount: float) -> Self:
         """Plus a constant."""
 
+    def _tilted(self, slope: Array) -> Self:
+        """Plus a linear function. A core that is trained has this."""
+        raise NotImplementedError
+
+    def _slope_range(self) -> tuple[Array, Array]:
+        """The least and the greatest of each partial derivative, which it takes far out."""
+        slopes, _ = self._planes()
+        axes = jnp.eye(slopes.shape[1], dtype=slopes.dtype)
+        rates = self._changed(Change(gain=0.0))._evaluate(jnp.vstack([-axes, axes]), "dense")
+        return -rates[: len(axes)], rates[len(axes) :]
+
     def _map_constrained(self, positive: ArrayMap, gate: ArrayMap) -> Self:
         """Map the arrays that must not be negative, and those that must lie in [0, 1]."""
         return self
@@ -109,7 +121,7 @@ def require_model(model: object, name: str = "model") -> None:
     if not isinstance(model, Model):
         raise ValueError(
             f"{name} must be a cnfjax model, not a {type(model).__name__}. "
-            "`reconstruct` and `fit` return a pair: model, report."
+            "Drivers such as `reconstruct` return a pair: model, report."
         )
 
 

@@ -121,6 +121,16 @@ class CNF(Core):
     def _raised(self, amount: float) -> Self:
         return eqx.tree_at(lambda net: net.layers[-1].biases, self, replace_fn=lambda b: b + amount)
 
+    def _tilted(self, slope: Array) -> Self:
+        *hidden, output = (
+            layer
+            if layer.skips is None
+            else dataclasses.replace(layer, skips=self._in_full(layer.skips))
+            for layer in self.layers
+        )
+        skips = slope[None] if output.skips is None else output.skips + slope[None]
+        return type(self)(*self._planes(), (*hidden, dataclasses.replace(output, skips=skips)))
+
     def _map_constrained(self, positive: ArrayMap, gate: ArrayMap) -> Self:
         layers = tuple(
             dataclasses.replace(

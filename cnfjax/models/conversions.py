@@ -44,7 +44,7 @@ def to_params(model: Model) -> Params:
     """Raw parameters that compute the model's values, and from which training can go on.
 
     They take the model's own inputs. For a driver's model the leaves are of order one in any units,
-    so the usual learning rates work. Training keeps the convexity, but no `lipschitz=` bound.
+    so the usual learning rates work. Training keeps the convexity, but no bound on the slopes.
 
     Example:
         >>> from cnfjax import apply, reconstruct, to_params

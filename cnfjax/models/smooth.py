@@ -39,6 +39,10 @@ class Terms(eqx.Module):
     @abc.abstractmethod
     def _slope_set(self, tight: bool) -> SlopeSet: ...
 
+    @abc.abstractmethod
+    def _reach(self, sign: int) -> Array:
+        """The greatest of each term's partial derivatives, times `sign`; shaped (terms, d)."""
+
     def _evaluate(self, x: Array) -> Array:
         temperatures = jnp.maximum(self.temperatures, 2 * float(jnp.finfo(x.dtype).tiny) ** 0.5)
         slopes, intercepts = self._planes()
@@ -79,6 +83,9 @@ class Pools(Terms):
         shares = jnp.exp((planes - top[:, None]) * (1 / temperatures[..., None]))
         return top + temperatures * jnp.log(shares.mean(1))
 
+    def _reach(self, sign: int) -> Array:
+        return (sign * self.slopes).max(1)
+
     def _slope_set(self, tight: bool) -> SlopeSet:
         slopes = self.weights[:, None, None] * self.slopes
         size = lengths(slopes).max(1).sum()
@@ -96,6 +103,9 @@ class Norms(Terms):
         squares = jnp.square(planes).sum(1)
         # This form does not cancel where the term is nearly a quadratic.
         return squares / (jnp.sqrt(squares + jnp.square(temperatures)) + temperatures)
+
+    def _reach(self, sign: int) -> Array:
+        return lengths(self.slopes.swapaxes(1, 2))
 
     def _slope_set(self, tight: bool) -> SlopeSet:
         slopes = self.weights[:, None, None] * self.slopes
@@ -132,6 +142,17 @@ class Sum(Core):
 
     def _raised(self, amount: float) -> Self:
         return dataclasses.replace(self, intercept=self.intercept + amount)
+
+    def _tilted(self, slope: Array) -> Self:
+        return dataclasses.replace(self, slope=self.slope + slope)
+
+    def _slope_range(self) -> tuple[Array, Array]:
+        low, high = (
+            self.slope
+            + sign * sum(contract("g,gd->d", t.weights, t._reach(sign)) for t in self.terms)
+            for sign in (-1, 1)
+        )
+        return low, high
 
     def _map_constrained(self, positive: ArrayMap, gate: ArrayMap) -> Self:
         terms = tuple(term._map_constrained(positive) for term in self.terms)

@@ -11,45 +11,67 @@ from cnfjax.arrays import Floats, Indices
 _CONFLICT = 1e-13
 
 
+class Walls(NamedTuple):
+    """Bounds on a slope: `slope @ normals <= limits`, scaled like the values."""
+
+    normals: Floats
+    limits: Floats
+
+
 class Projection(NamedTuple):
     """`rows` and `weights` give the convex combination of samples that holds the slope back.
 
-    If `slope` is None there is no such slope, and they prove it: the combination of their points
-    is the sample's point, and that of their values is below the sample's value.
+    If `slope` is None there is no such slope, and they prove it. Unless `walled`, the combination
+    of their points is the sample's point, and that of their values is below the sample's value.
     """
 
     slope: Floats | None
     rows: Indices
     weights: Floats
+    walled: bool = False
 
 
 def nearest_subgradient(
-    columns: Floats, values: Floats, row: int, start: Floats, slack: float, accuracy: float
+    columns: Floats,
+    values: Floats,
+    walls: Walls,
+    row: int,
+    start: Floats,
+    slack: float,
+    accuracy: float,
 ) -> Projection:
-    """Minimise `|g - start|` subject to `g . (x_j - x_row) <= y_j - y_row + slack` for all j.
+    """Minimise `|g - start|` within the walls, with `g . (x_j - x_row) <= y_j - y_row + slack`.
 
     `columns` holds the points, shaped (d, N). Few constraints bind, so each round solves for
     those found so far and then adds the most violated of all. It stops when no other is
     violated by more than `accuracy`.
     """
     per_round = 2 * len(columns) + 8
-    working = np.empty(0, np.intp)
+    working, touched = np.empty((2, 0), np.intp)
     found = Projection(start, working, np.empty(0))
+    # Two walls may coincide, and rounding must not make them cross.
+    limits = walls.limits + accuracy
     while found.slope is not None:
         heights = found.slope @ columns - values
         heights[working] = -np.inf
         violated = np.flatnonzero(heights > heights[row] + slack + accuracy)
-        if len(violated) == 0:
+        is_crossed = found.slope @ walls.normals > limits + accuracy
+        is_crossed[touched] = False
+        if len(violated) == 0 and not is_crossed.any():
             break
         if len(violated) > per_round:
             violated = violated[np.argpartition(heights[violated], -per_round)[-per_round:]]
         working = np.concatenate([working, violated])
-        normals = columns[:, working] - columns[:, row, None]
-        room = values[working] - values[row] + slack - start @ normals
-        step, multipliers = _shortest_step(normals, room)
-        binding = multipliers > 1e-12 * multipliers.max()
-        weights = multipliers[binding] / multipliers[binding].sum()
-        found = Projection(None if step is None else start + step, working[binding], weights)
+        touched = np.concatenate([touched, np.flatnonzero(is_crossed)])
+        normals = np.hstack(
+            [columns[:, working] - columns[:, row, None], walls.normals[:, touched]]
+        )
+        room = np.concatenate([values[working] - values[row] + slack, limits[touched]])
+        step, multipliers = _shortest_step(normals, room - start @ normals)
+        binding, at_wall = np.split(multipliers > 1e-12 * multipliers.max(), [len(working)])
+        weights = multipliers[: len(working)][binding]
+        slope = None if step is None else start + step
+        found = Projection(slope, working[binding], weights / weights.sum(), bool(at_wall.any()))
     return found
 
 

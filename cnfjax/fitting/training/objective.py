@@ -10,11 +10,13 @@ import numpy as np
 from jax import Array
 
 from cnfjax.data.samples import Samples
+from cnfjax.data.shapes import Shape
 from cnfjax.data.standard import Standard
 from cnfjax.fitting.training.designs import MAX_COLUMNS
+from cnfjax.fitting.training.retraction import Box, flattened
 from cnfjax.models import Change, Core, lipschitz_bound
 from cnfjax.models.lipschitz import quick_bound
-from cnfjax.models.numerics import contract
+from cnfjax.models.numerics import contract, lengths
 
 Loss = Callable[[Array, Array], Array]
 
@@ -46,6 +48,7 @@ class Objective(eqx.Module):
         points, values, gradients: Standardised, and padded so that like sizes compile once.
         columns: The slope of each of the user's scaled columns; none if there are too many.
         metric: `slope @ metric` has the length of the user's slope over the stated `lipschitz`.
+        box: The stated bounds on single slopes.
         leeway: By how much the quick Lipschitz bound is known to exceed the tight one.
     """
 
@@ -54,18 +57,30 @@ class Objective(eqx.Module):
     gradients: Array | None
     columns: Array
     metric: Array | None
+    box: Box | None
     leeway: Array
     user_loss: UserLoss | None
 
     def bounded(self, core: Core) -> Core:
-        """The core, flattened until it meets `lipschitz`."""
+        """The core, moved into the box and then flattened until it meets `lipschitz`."""
+        core = self._boxed(core)
         if self.metric is None:
             return core
-        factor = 1 / jnp.maximum(quick_bound(self._measured(core)) / self.leeway, 1)
-        return core._changed(Change(lambda slopes: factor * slopes, factor))
+        bound = quick_bound(self._measured(core)) / self.leeway
+        if self.box is None:
+            return flattened(core, bound, 1.0)
+        flattest = self.box.flattest
+        return flattened(
+            core, bound, 1.0, flattest, lengths(contract("d,de->e", flattest, self.metric))
+        )
+
+    def _boxed(self, core: Core) -> Core:
+        return core if self.box is None else self.box.around(core)
 
     def leeway_of(self, core: Core) -> Array:
-        quick, tight = (bound(self._measured(core)) for bound in (quick_bound, lipschitz_bound))
+        quick, tight = (
+            bound(self._measured(self._boxed(core))) for bound in (quick_bound, lipschitz_bound)
+        )
         return jnp.where(tight > 0, quick / tight, 1)
 
     def _measured(self, core: Core) -> Core:
@@ -86,7 +101,7 @@ class Objective(eqx.Module):
 
 
 def objective_of(
-    samples: Samples, standard: Standard, lipschitz: float | None, loss: Loss | None, dtype: Any
+    samples: Samples, standard: Standard, shape: Shape, loss: Loss | None, dtype: Any
 ) -> Objective:
     def on_device(array: Any) -> Array:
         return jax.device_put(np.asarray(array, dtype))
@@ -97,9 +112,11 @@ def objective_of(
 
     columns = standard.decoder.T[np.ptp(samples.points, axis=0) > 0]
     columns = columns / np.maximum((standard.points[:4096] @ columns.T).std(0), 1e-300)[:, None]
-    metric = user_loss = None
-    if lipschitz is not None:
-        metric = on_device(np.linalg.qr(standard.encoder).R.T * standard.gain / lipschitz)
+    metric = box = user_loss = None
+    if shape.bounded.any():
+        box = jax.tree.map(on_device, Box.in_standard_coordinates(shape, standard))
+    if shape.lipschitz is not None:
+        metric = on_device(np.linalg.qr(standard.encoder).R.T * standard.gain / shape.lipschitz)
     if loss is not None:
         units = samples.offset, samples.sign * (standard.gain or 1)
         unscaled = UserLoss(loss, *map(on_device, (*units, 1)))
@@ -117,6 +134,7 @@ def objective_of(
         None if standard.gradients is None else padded(standard.gradients),
         on_device(columns if len(columns) <= MAX_COLUMNS else columns[:0]),
         metric,
+        box,
         on_device(1),
         user_loss,
     )

@@ -12,11 +12,11 @@ from numpy.typing import ArrayLike
 from cnfjax.arrays import Floats
 from cnfjax.data.samples import Samples
 from cnfjax.data.standard import Standard
-from cnfjax.fitting.progress import Track
 from cnfjax.fitting.training.designs import Given, Smooth
 from cnfjax.fitting.training.objective import Objective
 from cnfjax.fitting.training.polish import polished
 from cnfjax.fitting.training.run import ROUNDS, Run, Split
+from cnfjax.host.progress import Track
 from cnfjax.models import Core, Params
 from cnfjax.models.smooth import Sum
 
@@ -155,6 +155,7 @@ class Workshop(NamedTuple):
         options = (
             objective.gradients,
             objective.metric,
+            objective.box,
             objective.user_loss,
             self.steps,
             self.optimizer,

@@ -8,7 +8,7 @@ import jax
 import numpy as np
 
 from cnfjax.arrays import Floats, Indices
-from cnfjax.fitting.progress import Track
+from cnfjax.host.progress import Track
 from cnfjax.kernel import Implementation, argmax_affine
 from cnfjax.models import Model, apply
 
@@ -44,7 +44,7 @@ class Tables(NamedTuple):
     def _in_parts(
         self, function: Callable[[Floats], jax.Array], x: Floats, stage: str
     ) -> np.ndarray:
-        calls = -(-len(x) // _ROWS_PER_CALL)
+        calls = max(1, -(-len(x) // _ROWS_PER_CALL))
         # Equal parts, filled up by wrapping around, compile once.
         parts = np.resize(x, (calls, _rounded_size(-(-len(x) // calls)), *x.shape[1:]))
         found = [np.asarray(function(part)) for part in self.track(parts, stage)]

@@ -21,8 +21,15 @@ def conflicting_values(samples: Samples, low: int, high: int) -> Contradiction:
     )
 
 
-def wrong_curvature(samples: Samples, sample: int, proof: Projection) -> Contradiction:
+def no_subgradient(samples: Samples, sample: int, proof: Projection) -> Contradiction:
     gap = samples.values[sample] - proof.weights @ samples.values[proof.rows]
+    if proof.walled:
+        return Contradiction(
+            f"No {_shape(samples)} function with the stated monotone and slope_bounds passes "
+            f"through the data: from row {samples.rows[sample]} to the average of "
+            f"{_combination(samples, proof)}, y changes by {-samples.sign * gap:.6g}, which no "
+            f"allowed slope gives. Widen the bounds. {_remedies(samples)}"
+        )
     return Contradiction(
         f"The data is not {_shape(samples)}: x in row {samples.rows[sample]} is the average of "
         f"{_combination(samples, proof)}, and its y lies {gap:.6g} "
@@ -44,7 +51,8 @@ def too_steep(
     return Contradiction(
         f"No {_shape(samples)} function with lipschitz={lipschitz:g} passes through the data: the "
         f"smallest feasible constant is {_rounded_up(smallest)}, the slope between row "
-        f"{samples.rows[sample]} and the average of {_combination(samples, proof)}. "
+        f"{samples.rows[sample]} and the average of {_combination(samples, proof)}"
+        f"{', given the bounds on single slopes' if proof.walled else ''}. "
         "Raise lipschitz or leave it out."
     )
 
@@ -54,6 +62,13 @@ def long_slope(name: str, row: int, length: float, lipschitz: float) -> Contradi
         f"Row {row} of {name} is longer than lipschitz={lipschitz:g}: the smallest feasible "
         f"constant is {_rounded_up(length)}. Raise lipschitz or leave it out. If the samples lie "
         f"in a subspace, such as a simplex, remove the part of {name} that points out of it."
+    )
+
+
+def stray_slope(name: str, row: int, entry: int, slope: float) -> Contradiction:
+    return Contradiction(
+        f"Row {row} of {name} is {slope:.6g} in entry {entry}, which the stated monotone and "
+        f"slope_bounds rule out. Widen the bounds, or clip {name} to them."
     )
 
 
@@ -76,8 +91,8 @@ def _wrong_side(samples: Samples) -> str:
 def _remedies(samples: Samples) -> str:
     other = "convex, leave out" if samples.concave else "concave, pass"
     return (
-        f"If the function is {other} concave=True. If the data is rounded or noisy, pass a "
-        "tolerance that covers its errors."
+        f"If the function is {other} concave=True. If the data is rounded or noisy, use "
+        "`regress`, or give `reconstruct` a tolerance that covers its errors."
     )
 
 

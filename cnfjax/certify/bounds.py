@@ -1,0 +1,133 @@
+"""The exact envelope of Lemma 5.1, and certified error bars."""
+
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from cnfjax.arrays import Floats, Indices
+from cnfjax.certify.interpolants import Interpolants
+from cnfjax.data.arguments import finite_array, positive_number
+from cnfjax.data.samples import Samples, read_samples
+from cnfjax.host.progress import tracker
+from cnfjax.host.tables import Tables
+
+
+class Envelope(NamedTuple):
+    """What `envelope` returns: NumPy arrays in float64, which begin with the queries' batch axes.
+
+    Attributes:
+        value: Formula (5.4) at the weights, so never below the envelope.
+        slope: The maximiser of (5.9), shaped like a query; a subgradient of the envelope.
+        gap: `value` less (5.9) at that slope. The envelope lies between the two.
+        indices: The rows of `x` that the weights belong to; one more than `x` has dimensions.
+        weights: Not negative, with a sum of 1. Those of all other rows are zero.
+    """
+
+    value: Floats
+    slope: Floats
+    gap: Floats
+    indices: Indices
+    weights: Floats
+
+
+def envelope(
+    queries: ArrayLike, x: ArrayLike, y: ArrayLike, *, lipschitz: float, progress: bool = True
+) -> Envelope:
+    """The largest convex function with that Lipschitz constant through the samples (Lemma 5.1).
+
+    `f_N(z) = min over the simplex of  weights . y + lipschitz * |z - weights . x|`. Formula (3.1)
+    rises to it as its directions fill the ball.
+
+    Args:
+        queries: Elements shaped like the rows of `x`, after any batch axes.
+        x: The points, along the first axis.
+        y: One value for each point.
+        lipschitz: The constant.
+        progress: Show a bar on standard error for stages that take over a second.
+
+    Raises:
+        ValueError: For malformed input, and if no such function passes through the samples.
+
+    Example:
+        >>> from cnfjax import envelope
+        >>> envelope([0.5, 2.0], [-1, 0, 1], [1, 0, 1], lipschitz=3).value.round(6).tolist()
+        [0.5, 4.0]
+    """
+    flat, batch, family = _read(queries, x, y, None, lipschitz, False, progress)
+    samples, found = family.samples, family.largest(flat)
+    lengths = np.linalg.norm(found.slopes, axis=1, keepdims=True)
+    slopes = found.slopes * (family.lipschitz / np.maximum(lengths, family.lipschitz))
+    dual = np.einsum("bd,bd->b", slopes, flat)
+    for part in np.array_split(np.arange(len(flat)), 1 + len(flat) * len(samples.rows) // 2**18):
+        dual[part] += (samples.values - slopes[part] @ samples.points.T).min(1)
+    return Envelope(
+        value=(found.values + samples.offset).reshape(batch),
+        slope=slopes.reshape(batch + samples.origin.shape),
+        gap=np.maximum(found.values - dual, 0).reshape(batch),
+        indices=samples.rows[found.rows].reshape(*batch, found.rows.shape[1]),
+        weights=found.weights.reshape(*batch, found.rows.shape[1]),
+    )
+
+
+def bounds(
+    queries: ArrayLike,
+    x: ArrayLike,
+    y: ArrayLike,
+    *,
+    lipschitz: float,
+    gradients: ArrayLike | None = None,
+    concave: bool = False,
+    progress: bool = True,
+) -> tuple[Floats, Floats]:
+    """An interval at each query that holds every convex `lipschitz` function through the samples.
+
+    It is certified: it rests only on that constant and on exact data, and allows for rounding.
+
+    Args:
+        queries: Elements shaped like the rows of `x`, after any batch axes.
+        x: The points, along the first axis.
+        y: One value for each point.
+        lipschitz: A bound on the function's constant, on a convex set that holds `x` and `queries`.
+        gradients: A subgradient at each point, shaped like `x`. They narrow the interval.
+        concave: Bound a concave function.
+        progress: Show a bar on standard error for stages that take over a second.
+
+    Returns:
+        The lower and the upper ends, as NumPy arrays in float64, since casting would move them.
+
+    Raises:
+        ValueError: For malformed input, and if no such function passes through the samples.
+
+    Example:
+        >>> from cnfjax import bounds
+        >>> lower, upper = bounds(0.5, [-1, 0, 1, 2], [1, 0, 1, 4], lipschitz=4)
+        >>> round(float(lower), 6), round(float(upper), 6)
+        (-0.5, 0.5)
+    """
+    flat, batch, family = _read(queries, x, y, gradients, lipschitz, concave, progress)
+    lower, upper = in_user_units(family.samples, family.lower(flat), family.upper(flat))
+    return lower.reshape(batch), upper.reshape(batch)
+
+
+def in_user_units(samples: Samples, lower: Floats, upper: Floats) -> tuple[Floats, Floats]:
+    lower, upper = (-upper, -lower) if samples.concave else (lower, upper)
+    return np.nextafter(lower + samples.offset, -np.inf), np.nextafter(
+        upper + samples.offset, np.inf
+    )
+
+
+def _read(
+    queries: Any, x: Any, y: Any, gradients: Any, lipschitz: Any, concave: bool, progress: bool
+) -> tuple[Floats, tuple[int, ...], Interpolants]:
+    lipschitz = positive_number("lipschitz", lipschitz)
+    samples = read_samples(x, y, gradients, concave=concave, dtype=np.dtype(np.float64))
+    queries, element = finite_array("queries", queries), samples.origin.shape
+    batch = queries.shape[: max(0, queries.ndim - len(element))]
+    if queries.shape != batch + element:
+        raise ValueError(
+            f"queries is shaped {queries.shape}, but the rows of x are shaped {element}, and a "
+            "query must be too, after any batch axes."
+        )
+    flat = (queries - samples.origin).reshape(-1, samples.origin.size)
+    return flat, batch, Interpolants(samples, lipschitz, Tables("auto", tracker(progress)))

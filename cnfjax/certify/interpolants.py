@@ -1,0 +1,211 @@
+"""The set of convex L-Lipschitz functions through the samples, and its range at a point.
+
+A solver only proposes weights. Each bound is then evaluated from those on the data as given, with
+an allowance for rounding, so it holds whatever the solver did.
+"""
+
+from collections.abc import Iterable
+from typing import NamedTuple
+
+import numpy as np
+
+from cnfjax.arrays import Floats, Indices
+from cnfjax.data import refusals
+from cnfjax.data.exact import check_repeated_points, check_slopes
+from cnfjax.data.samples import Samples
+from cnfjax.data.shapes import Shape
+from cnfjax.data.whitening import whiten
+from cnfjax.host.tables import Tables
+from cnfjax.solvers.combination import Combination, Table, lowest_combination
+from cnfjax.solvers.subgradient import Projection
+
+_EPSILON = float(np.finfo(np.float64).eps)
+_MAX_WORK = 2**38
+_ENTRIES_PER_BATCH = 2**18
+_ANCHORS, _ANCHOR_ROUNDS = 4, 6
+
+
+class Largest(NamedTuple):
+    """Formula (5.4) at some weights, how far rounding can have moved it, and the dual slope."""
+
+    values: Floats
+    rounding: Floats
+    rows: Indices
+    weights: Floats
+    slopes: Floats
+
+
+class Interpolants:
+    """Queries and results are centred like the samples. Building one checks that there are any.
+
+    Attributes:
+        error: How far a value may be from the function at its point, through rounding in either.
+    """
+
+    def __init__(self, samples: Samples, lipschitz: float, tables: Tables) -> None:
+        self.samples, self.lipschitz, self.tables = samples, lipschitz, tables
+        points, values = samples.points, samples.values
+        self.error = samples.value_rounding(lipschitz)
+        check_repeated_points(samples, 2 * self.error)
+        hull = whiten(samples)
+        _check_size(len(points), hull.rank)
+        self.centre, self.basis = points.mean(0), np.linalg.qr(hull.to_user.T).Q
+        placed, across = self._split(points)
+        self.thickness = 4 * np.linalg.norm(across, axis=1).max()
+        self.table = Table(placed, values, lipschitz)
+        if samples.gradients is None:
+            self.subgradients = self._check_values()
+        else:
+            self._check_gradients(samples.gradients)
+
+    def upper(self, queries: Floats) -> Floats:
+        found = self.largest(queries)
+        return found.values + found.rounding + self._allowance(queries)
+
+    def lower(self, queries: Floats) -> Floats:
+        if self.samples.gradients is not None:
+            return self._tangents(queries, self.samples.gradients) - self._allowance(queries)
+        batches = self._batches(len(queries), "bounding from below", _ANCHORS)
+        return np.concatenate([self._smallest(queries[b]) for b in batches]) - self._allowance(
+            queries
+        )
+
+    def largest(self, queries: Floats, lipschitz: float | None = None) -> Largest:
+        table, parts = self.table._replace(lipschitz=lipschitz or self.lipschitz), []
+        for batch in self._batches(len(queries), "bounding from above"):
+            targets, directions = self._targets(queries[batch])
+            starts = self._distances(targets).argmin(1)
+            found = lowest_combination(table, targets, starts, self._accuracy)
+            slopes = found.slopes[:, :-1] @ self.basis.T + found.slopes[:, -1:] * directions
+            values = self._evaluate(found, queries[batch], table.lipschitz)
+            parts.append((*values, found.rows, found.weights, slopes))
+        return Largest(*map(np.concatenate, zip(*parts, strict=True)))
+
+    def _smallest(self, queries: Floats) -> Floats:
+        """The best, over some anchors, of the lowest plane that touches the data at the anchor.
+
+        By convexity `f(query) >= 2 y - f(2 x - query)` at an anchor `(x, y)`. That stays true for
+        (5.4) in place of the last `f` if the anchor's own weight is negative, so one solver serves.
+        """
+        points, values = self.samples.points, self.samples.values
+        distances, best = self._distances(self._targets(queries)[0]), np.full(len(queries), -np.inf)
+        # A known plane at an anchor caps what it can give, which rules most anchors out.
+        caps = (
+            queries @ self.subgradients.T
+            + values
+            - np.einsum("nd,nd->n", points, self.subgradients)
+        )
+        for round_ in range(_ANCHOR_ROUNDS):
+            is_open = (
+                caps > best[:, None] + 4 * self.error + self._accuracy if round_ else caps > -np.inf
+            )
+            ranks = np.where(is_open, -caps if round_ % 2 else distances, np.inf)
+            anchors = np.argpartition(ranks, min(_ANCHORS, len(points)) - 1)[:, :_ANCHORS]
+            asked, places = np.nonzero(np.take_along_axis(is_open, anchors, 1))
+            if len(asked) == 0:
+                break
+            anchors = anchors[asked, places]
+            mirrored = 2 * points[anchors] - queries[asked]
+            targets, _ = self._targets(mirrored)
+            found = lowest_combination(self.table, targets, anchors, self._accuracy, 2 * self.error)
+            beyond, rounding = self._evaluate(found, mirrored, self.lipschitz)
+            rounding += 2 * self.error * (1 - found.weights[:, 0])
+            np.fmax.at(best, asked, 2 * values[anchors] - beyond - rounding)
+            caps[asked, anchors] = -np.inf
+        return best
+
+    def _tangents(self, queries: Floats, gradients: Floats) -> Floats:
+        points, values = self.samples.points, self.samples.values
+        intercepts = values - np.einsum("nd,nd->n", gradients, points)
+        _, planes = self.tables.best_planes(queries, gradients, intercepts, "bounding from below")
+        steps, slopes = queries - points[planes], gradients[planes]
+        doubt = 4 * self.samples.gradient_step + (steps.shape[1] + 8) * _EPSILON * np.abs(slopes)
+        return values[planes] + (slopes * steps - doubt * np.abs(steps)).sum(1)
+
+    def _evaluate(
+        self, found: Combination, queries: Floats, lipschitz: float
+    ) -> tuple[Floats, Floats]:
+        points, values = self.samples.points[found.rows], self.samples.values[found.rows]
+        left = queries - np.einsum("bk,bkd->bd", found.weights, points)
+        distances = np.linalg.norm(left, axis=1)
+        sizes = np.abs(values) + lipschitz * np.linalg.norm(points, axis=2)
+        size = (np.abs(found.weights) * sizes).sum(1) + lipschitz * np.linalg.norm(queries, axis=1)
+        rounding = (2 * values.shape[1] + 16) * size + left.shape[1] * lipschitz * distances
+        return (found.weights * values).sum(1) + lipschitz * distances, _EPSILON * rounding
+
+    def _allowance(self, queries: Floats) -> Floats:
+        """For rounding in the data, and in the queries."""
+        given = queries + self.samples.origin.ravel()
+        return self.error + 2 * self.lipschitz * np.linalg.norm(_EPSILON * given, axis=1)
+
+    def _check_values(self) -> Floats:
+        """A subgradient at each sample. The largest interpolant must reach every one of them."""
+        samples, lipschitz, proof = self.samples, self.lipschitz, None
+        # Each round takes the constant that the last one proved necessary, as Dinkelbach does.
+        for _ in range(30):
+            found = self.largest(samples.points, lipschitz)
+            gaps = samples.values - found.values - found.rounding - 2 * self.error
+            if gaps.max() <= 1e-9 * np.ptp(samples.values) * (proof is not None):
+                break
+            left = samples.points - np.einsum(
+                "bk,bkd->bd", found.weights, samples.points[found.rows]
+            )
+            distances = np.linalg.norm(left, axis=1)
+            blur = self.thickness + 1e-12 * np.abs(samples.points).max()
+            worst = int((gaps / np.maximum(distances, blur)).argmax())
+            kept = found.weights[worst] > 1e-9
+            proof = worst, Projection(None, found.rows[worst, kept], found.weights[worst, kept])
+            if distances[worst] <= blur:
+                raise refusals.no_subgradient(samples, *proof)
+            lipschitz += gaps[worst] / distances[worst]
+        if proof is not None:
+            raise refusals.too_steep(samples, *proof, self.lipschitz, lipschitz)
+        return found.slopes
+
+    def _check_gradients(self, gradients: Floats) -> None:
+        samples, free = self.samples, np.full(gradients.shape[1], np.inf)
+        check_slopes(
+            "gradients", gradients, samples.rows, samples, Shape(-free, free, self.lipschitz)
+        )
+        highest, crossed = self.tables.best_planes(
+            gradients, samples.points, -samples.values, "checking slopes"
+        )
+        gaps = highest + samples.values - np.einsum("nd,nd->n", gradients, samples.points)
+        if gaps.max() > samples.data_rounding(gradients) + 2 * self.error:
+            owner = int(gaps.argmax())
+            raise refusals.crossing_tangent(samples, owner, crossed[owner], gaps[owner])
+
+    @property
+    def _accuracy(self) -> float:
+        return 1e-11 * float(np.ptp(self.samples.values))
+
+    def _split(self, points: Floats) -> tuple[Floats, Floats]:
+        """Coordinates along the samples' hull, and the part across it."""
+        placed = (points - self.centre) @ self.basis
+        across = points - self.centre - placed @ self.basis.T
+        return placed, across - across @ self.basis @ self.basis.T
+
+    def _targets(self, queries: Floats) -> tuple[Floats, Floats]:
+        placed, across = self._split(queries)
+        distances = np.linalg.norm(across, axis=1, keepdims=True)
+        is_off = distances > self.thickness + 1e-13 * np.linalg.norm(placed, axis=1, keepdims=True)
+        return np.hstack([placed, distances * is_off]), across / np.where(is_off, distances, np.inf)
+
+    def _distances(self, targets: Floats) -> Floats:
+        """Squared, and up to a constant in each row."""
+        return np.square(self.table.points).sum(1) - 2 * targets[:, :-1] @ self.table.points.T
+
+    def _batches(self, count: int, stage: str, solves: int = 1) -> Iterable[Indices]:
+        samples, dim = self.samples.points.shape
+        entries = max(solves * (self.basis.shape[1] + 1) * dim, samples // 8)
+        batches = min(1 + count * entries // _ENTRIES_PER_BATCH, max(count, 1))
+        return self.tables.track(np.array_split(np.arange(count), batches), stage)
+
+
+def _check_size(count: int, rank: int) -> None:
+    if count * (rank + 2) * (count + 40 * rank**2) > _MAX_WORK:
+        raise ValueError(
+            f"x has {count:,} distinct rows that span {rank:,} dimensions, too many to bound: "
+            f"N (d + 2) (N + 40 d^2) may be {_MAX_WORK:.2g}. Bounds from some of the rows are "
+            "valid too."
+        )

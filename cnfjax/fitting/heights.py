@@ -1,0 +1,133 @@
+"""The best values of a stated shape at the samples, in and out of the solver's units."""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from cnfjax.arrays import Floats
+from cnfjax.data.samples import Samples
+from cnfjax.data.shapes import Shape
+from cnfjax.data.whitening import whiten, widen
+from cnfjax.host.progress import Track
+from cnfjax.solvers.regression import solve
+from cnfjax.solvers.regression.neighbours import neighbour_count
+from cnfjax.solvers.regression.problem import Loss, Problem
+from cnfjax.solvers.subgradient import Walls
+
+_MAX_POINTS = 10_000
+_MAX_ENTRIES = 2**25  # in the normals of the constraints, of which a step holds several copies
+_MAX_ITERATIONS = 150
+# Beyond this an iteration takes about a second, and the last digits are far below the noise.
+_MANY_POINTS = 2_000
+
+
+class Heights(NamedTuple):
+    """A value and a subgradient, in whitened coordinates, at each distinct point."""
+
+    values: Floats
+    slopes: Floats
+    gap: float
+    converged: bool
+    iterations: int
+
+
+class Regression:
+    """
+    Attributes:
+        hull: Of the distinct points.
+        gain: The size of the values, or of those that the shape forces.
+    """
+
+    def __init__(self, samples: Samples, shape: Shape, track: Track) -> None:
+        self.samples, self.shape, self.track = samples, shape, track
+        firsts = samples.starts_of_distinct_points()
+        self.owners = np.repeat(np.arange(len(firsts)), np.diff(firsts, append=len(samples.rows)))
+        sides = int(np.isfinite([shape.low, shape.high]).sum())
+        _check_size(len(firsts), int(shape.bounded.sum()), sides)
+        hull = whiten(samples)
+        _check_size(len(firsts), min(hull.rank + sides, len(shape.low)), sides)
+        self.hull, self.walls = widen(hull._replace(points=hull.points[firsts]), samples, shape)
+        self.centre = np.average(samples.values, weights=samples.weights)
+        forced = np.abs(shape.flattest) @ samples.points.std(0)
+        self.gain = float(max(samples.values.std(), forced)) or 1.0
+
+    def solve(self, loss: Loss, ridge: float = 0.0) -> Heights:
+        """`loss` is in the units of the values."""
+        hull, walls, gain, weights = self.hull, self.walls, self.gain, self.samples.weights
+        if hull.rank == 0:
+            return self._at_one_point(loss)
+        radii, units = None, np.ones(len(hull.to_user))
+        if self.shape.lipschitz is not None:
+            radii = self.shape.lipschitz * hull.user.scales / gain
+            units = np.minimum(radii, 1)
+        to_user, normals = (
+            gain * units[:, None] * hull.to_user,
+            gain * units[:, None] * walls.normals,
+        )
+        sizes = np.hypot(np.linalg.norm(normals, axis=0), walls.limits)
+        widths = 1 / np.maximum(np.linalg.norm(to_user, axis=0), 1e-100)
+        from_user = widths[:, None] * np.linalg.pinv(to_user * widths)
+
+        def admit(slopes: Floats) -> Floats:
+            theirs = slopes @ to_user
+            return slopes + (self.shape.nearest(theirs) - theirs) @ from_user
+
+        if loss.curvature:
+            loss = Loss(1, loss.low / gain, loss.high / gain)
+            if loss.high < 1:  # a narrow loss is nearly a quantile's, and is scaled like one
+                loss, ridge = Loss(loss.high, -1, 1), ridge / loss.high
+        values = (self.samples.values - self.centre) / gain
+        weights = weights / weights.sum() * len(hull.points)
+        design = np.column_stack([hull.points * units, np.ones(len(hull.points))])[self.owners]
+        roots = np.sqrt(weights)
+        trend = np.linalg.lstsq(design * roots[:, None], values * roots)[0][:-1]
+        stiffness = ridge * np.square(units) * (np.arange(len(units)) < hull.rank)
+        problem = Problem(
+            hull.points * units,
+            self.owners,
+            values,
+            weights,
+            loss,
+            Walls(normals / sizes, walls.limits / sizes),
+            None if radii is None else radii / units,
+            stiffness,
+            trend,
+            admit,
+        )
+        aim, enough = (1e-9, 1e-5) if len(hull.points) <= _MANY_POINTS else (3e-4, 1e-3)
+        found = solve(problem, aim, self.track(iter(range(_MAX_ITERATIONS)), "solving"))
+        values, slopes = self.centre + gain * found.heights, gain * units * found.slopes
+        return Heights(values, slopes, found.gap, found.gap <= enough, found.iterations)
+
+    def noise(self, ridge: float) -> float:
+        """The standard deviation of normal noise with the upper quartile of a median fit's errors.
+
+        That fit passes through many samples, so their median would be too small.
+        """
+        fitted = self.solve(Loss(0, -0.5, 0.5), ridge).values[self.owners]
+        errors, weights = np.abs(self.samples.values - fitted), self.samples.weights
+        quartile = np.quantile(errors, 0.75, weights=weights, method="inverted_cdf")
+        return max(float(quartile) / 1.15, 1e-6 * self.gain)
+
+    def _at_one_point(self, loss: Loss) -> Heights:
+        """The influences fall as the height rises, so bisection finds where they cancel."""
+        values, low, high = (
+            self.samples.values,
+            self.samples.values.min(),
+            self.samples.values.max(),
+        )
+        for _ in range(60):
+            middle = (low + high) / 2
+            is_low = self.samples.weights @ loss.influences(values - middle) > 0
+            low, high = (middle, high) if is_low else (low, middle)
+        return Heights(np.full(len(self.hull.points), low), self.hull.points, 0.0, True, 0)
+
+
+def _check_size(count: int, dim: int, sides: int) -> None:
+    entries = count * (neighbour_count(count, dim) + sides + dim) * dim
+    if count > _MAX_POINTS or entries > _MAX_ENTRIES:
+        raise ValueError(
+            f"x has {count:,} distinct points, too many for `regress`: it takes {_MAX_POINTS:,}, "
+            "and fewer above 20 dimensions (1,800 in 50, 500 in 100). Use `fit`, which takes "
+            "the same shapes."
+        )

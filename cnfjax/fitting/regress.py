@@ -1,0 +1,155 @@
+"""The driver for noisy samples in few dimensions."""
+
+import dataclasses
+import warnings
+from typing import Literal
+
+import jax.numpy as jnp
+import numpy as np
+from numpy.typing import ArrayLike
+
+from cnfjax.data.arguments import positive_number
+from cnfjax.data.samples import read_samples
+from cnfjax.data.shapes import SlopeBounds, read_shape
+from cnfjax.data.standard import standardise
+from cnfjax.data.whitening import warn_if_independent
+from cnfjax.fitting.curvature import warn_if_bent_wrongly
+from cnfjax.fitting.directions import Request, planes_of
+from cnfjax.fitting.gradients import estimate_gradients
+from cnfjax.fitting.heights import Heights, Regression
+from cnfjax.fitting.report import RegressionReport
+from cnfjax.fitting.slopes import Subgradients
+from cnfjax.host.progress import tracker
+from cnfjax.host.tables import Tables
+from cnfjax.models import Functional, lipschitz_bound
+from cnfjax.solvers.regression.problem import Loss
+
+
+def regress(
+    x: ArrayLike,
+    y: ArrayLike,
+    *,
+    weights: ArrayLike | None = None,
+    loss: Literal["squared", "huber", "quantile"] = "squared",
+    delta: float | None = None,
+    quantile: float | None = None,
+    ridge: float = 0.0,
+    lipschitz: float | None = None,
+    monotone: ArrayLike | None = None,
+    slope_bounds: SlopeBounds | None = None,
+    concave: bool = False,
+    progress: bool = True,
+) -> tuple[Functional, RegressionReport]:
+    """The convex function of the stated shape that fits noisy samples best.
+
+    The loss decides only its values at the samples. Its slopes are then chosen from those values,
+    as `reconstruct` does. The model is a maximum of planes, for evaluation and not for training.
+
+    Args:
+        x: The points, along the first axis. The model takes elements shaped like them.
+        y: One value for each point.
+        weights: What each row's loss is multiplied by. Zero leaves it out.
+        loss: `"squared"`; `"huber"`, which resists outliers; or `"quantile"`, for frontiers.
+        delta: Where the Huber loss turns from quadratic to linear, in the units of `y`. By default
+            1.345 times a robust estimate of the noise, which takes a second solve.
+        quantile: For the quantile loss, the share of the data to leave below; 0.5 by default.
+        ridge: Pulls each sample's slope toward that of the best plane, which keeps the fit from
+            following the noise at the edge of the data. It has no units; try 0.001 to 0.1.
+        lipschitz: A bound on the model's Lipschitz constant, everywhere.
+        monotone: +1 for increasing, -1 for decreasing, 0 for free; one for all entries or each.
+        slope_bounds: `(low, high)` for the partial derivatives; each one number, one for each
+            entry, or None.
+        concave: Fit a concave function.
+        progress: Show a bar on standard error for stages that take over a second.
+
+    Returns:
+        The model, in JAX's default precision, and a report.
+
+    Raises:
+        ValueError: For malformed input, and for more than 10,000 distinct points (fewer above 20
+            dimensions), which `fit` can take. Data that bends the wrong way gets a warning.
+
+    Example:
+        >>> from cnfjax import regress
+        >>> model, report = regress([0, 1, 2, 3], [3, 1, 0, 2], monotone=-1)
+        >>> round(float(model(3.0)), 3), round(report.objective, 3)
+        (1.0, 2.0)
+    """
+    delta, quantile = _read_loss(loss, delta, quantile)
+    ridge = positive_number("ridge", ridge, or_zero=True)
+    dtype = np.dtype(jnp.result_type(float))
+    samples = read_samples(x, y, None, weights, concave=concave, dtype=dtype)
+    shape = read_shape(samples.origin.shape, lipschitz, monotone, slope_bounds, concave)
+    tables = Tables("auto", tracker(progress))
+    regression = Regression(samples, shape, tables.track)
+    warn_if_independent(samples)
+
+    if loss == "quantile":
+        level = 1 - quantile if concave else quantile
+        chosen = Loss(0, level - 1, level)
+    elif loss == "huber":
+        delta = delta or 1.345 * regression.noise(ridge)
+        chosen = Loss(1, -delta, delta)
+    else:
+        chosen = Loss()
+    heights = regression.solve(chosen, ridge)
+    model = _through(heights, regression, tables)
+
+    predicted = tables.values(model, samples.points + samples.origin.ravel())
+    residuals = samples.values - samples.sign * (predicted - samples.offset)
+    warn_if_bent_wrongly(samples, standardise(samples, shape), residuals)
+    if not heights.converged:
+        warnings.warn(
+            f"The solver stopped at a relative gap of {heights.gap:.2g}, so a function with that "
+            "much less loss may exist. The model keeps its shape. Points that nearly coincide, or "
+            "very uneven weights, are the usual cause.",
+            stacklevel=2,
+        )
+    return model, RegressionReport(
+        rmse=float(np.sqrt(np.average(residuals**2, weights=samples.weights))),
+        max_error=float(np.abs(residuals).max()),
+        objective=float(samples.weights @ chosen(residuals)) * (2 if loss == "squared" else 1),
+        gap=heights.gap,
+        lipschitz=float(lipschitz_bound(model)),
+        converged=heights.converged,
+        loss=loss,
+        delta=delta,
+        iterations=heights.iterations,
+        distinct_samples=len(samples.rows),
+        planes=len(model._core()._planes()[0]),
+    )
+
+
+def _read_loss(
+    loss: str, delta: float | None, quantile: float | None
+) -> tuple[float | None, float]:
+    if not isinstance(loss, str) or loss not in ("squared", "huber", "quantile"):
+        raise ValueError(
+            f'loss must be "squared", "huber" or "quantile", not {loss!r}. `fit` takes others.'
+        )
+    for name, value, owner in ("delta", delta, "huber"), ("quantile", quantile, "quantile"):
+        if value is not None and loss != owner:
+            raise ValueError(f'{name} has no effect on the {loss} loss. Pass loss="{owner}" too.')
+    quantile = 0.5 if quantile is None else positive_number("quantile", quantile)
+    if quantile >= 1:
+        raise ValueError(f"quantile must lie between 0 and 1, such as 0.9, not {quantile:g}.")
+    return None if delta is None else positive_number("delta", delta), quantile
+
+
+def _through(heights: Heights, regression: Regression, tables: Tables) -> Functional:
+    """The solver's own slopes are arbitrary at the edge of the data, and would predict badly."""
+    samples, shape, hull = regression.samples, regression.shape, regression.hull
+    firsts = samples.starts_of_distinct_points()
+    fitted = dataclasses.replace(
+        samples, points=samples.points[firsts], values=heights.values, rows=samples.rows[firsts]
+    )
+    slopes = shape.flattest[None]
+    if hull.rank:
+        # Many fitted values share a facet, which leaves each a single slope but for this slack.
+        slack = 1e-8 * np.ptp(heights.values) + 1e-12 * regression.gain
+        sets = Subgradients(
+            fitted, hull, regression.walls, slack, slack / 2, tables, heights.slopes
+        )
+        estimates = estimate_gradients(hull, heights.values, tables.track)
+        slopes = sets.choose(estimates, shape.lipschitz)[0] @ hull.to_user
+    return planes_of(Request(fitted, shape, 0.0, tables), slopes, np.nan).model(samples)

@@ -1,0 +1,80 @@
+"""Differentiable maps that turn any core into one of the stated shape, and leave those alone.
+
+The range of each partial derivative of a convex function is known exactly: it is the function's
+rate far out along that axis. Stretching a column scales that range, and a linear term shifts it.
+"""
+
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from cnfjax.data.shapes import Shape
+from cnfjax.data.standard import Standard
+from cnfjax.models import Change, Core
+from cnfjax.models.numerics import contract
+
+# How many roundings of its terms the finished model's slopes stay inside their bounds.
+_MARGIN = 16
+
+
+class Box(NamedTuple):
+    """Bounds on `slopes @ to_entries`, which `from_entries` undoes, and their shortest slope."""
+
+    low: Any
+    high: Any
+    to_entries: Any
+    from_entries: Any
+    flattest: Any
+
+    @classmethod
+    def in_standard_coordinates(cls, shape: Shape, standard: Standard) -> "Box":
+        entries, gain = shape.bounded, standard.gain or 1
+        sizes = np.linalg.norm(standard.encoder[entries], axis=1)
+        return cls(
+            (shape.low[entries] / gain / sizes).clip(-1e15),
+            (shape.high[entries] / gain / sizes).clip(None, 1e15),
+            standard.encoder[entries].T / sizes,
+            standard.decoder[:, entries].T * sizes[:, None],
+            standard.decoder @ shape.flattest / gain,
+        )
+
+    def around(self, core: Core) -> Core:
+        ranges = core._changed(Change(lambda p: contract("nd,de->ne", p, self.to_entries)))
+        stretches, shifts = _fitted(*ranges._slope_range(), self.low, self.high)
+        losses = contract("de,e,ef->df", self.to_entries, 1 - stretches, self.from_entries)
+        core = core._changed(Change(lambda p: p - contract("nd,df->nf", p, losses)))
+        return core._tilted(contract("e,ef->f", shifts, self.from_entries))
+
+
+def flattened(
+    core: Core, bound: Any, limit: float, flattest: Any = None, its_length: Any = 0.0
+) -> Core:
+    """A mixture of the core and the `flattest` linear function whose `bound` is within `limit`."""
+    factor = (limit - its_length) / (jnp.maximum(bound, limit) - its_length)
+    core = core._changed(Change(lambda slopes: factor * slopes, factor))
+    return core if flattest is None else core._tilted((1 - factor) * flattest)
+
+
+@jax.jit(static_argnums=3)
+def _into_box(core: Core, low: Array, high: Array, epsilon: float) -> Core:
+    least, greatest = core._slope_range()
+    margin = jnp.minimum(_MARGIN * epsilon * (jnp.abs(least) + jnp.abs(greatest)), (high - low) / 2)
+    stretches, shifts = _fitted(least, greatest, low + margin, high - margin)
+    return core._changed(Change(lambda slopes: slopes * stretches[None]))._tilted(shifts)
+
+
+def into_box(core: Core, shape: Shape, dtype: np.dtype) -> Core:
+    """In the user's coordinates, with room for rounding to `dtype`."""
+    return _into_box(core, shape.low, shape.high, float(np.finfo(dtype).eps))
+
+
+def _fitted(least: Array, greatest: Array, low: Array, high: Array) -> tuple[Array, Array]:
+    """The largest stretches up to 1, and then the smallest shifts, that put ranges in bounds."""
+    is_wide = greatest - least > high - low
+    stretches = jnp.where(is_wide, high - low, 1) / jnp.where(is_wide, greatest - least, 1)
+    return stretches, jnp.maximum(
+        low - stretches * least, jnp.minimum(high - stretches * greatest, 0)
+    )

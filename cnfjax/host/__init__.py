@@ -1,0 +1,1 @@
+"""What host functions share: progress bars, and the kernel on NumPy arrays."""

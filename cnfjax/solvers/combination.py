@@ -1,0 +1,219 @@
+"""Formula (5.4) for many targets at once: the least `weights . y + L |target - weights . x|`.
+
+An active-set method, like Wolfe's for the nearest point of a polytope. On a face, which is a set of
+affinely independent samples, the best weights have a closed form. A step moves toward them until a
+weight reaches zero; if none does, the sample that lies farthest below the face's plane joins. The
+weights are feasible at every step, so stopping early only loosens a bound.
+"""
+
+import math
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from cnfjax.arrays import Floats, Indices
+
+# At a sample or a midpoint every step would have length zero, so targets move by this share.
+_NUDGE = 1e-9
+_DEPENDENT = 1e-10
+_STEPS_PER_SLOT = 30
+
+
+class Table(NamedTuple):
+    """Points along their principal axes, shaped (N, r), their values, and the constant."""
+
+    points: Floats
+    values: Floats
+    lipschitz: float
+
+
+class Combination(NamedTuple):
+    """
+    Attributes:
+        rows, weights: Shaped (targets, r + 1). The weights sum to 1.
+        slopes: The dual solution of (5.9). The last entry is across the points' hull.
+    """
+
+    rows: Indices
+    weights: Floats
+    slopes: Floats
+
+
+class _Faces(NamedTuple):
+    """
+    Attributes:
+        duals: The gradient of each slot's barycentric coordinate; zero if the slot is not `used`.
+    """
+
+    rows: Indices
+    used: NDArray[np.bool_]
+    weights: Floats
+    duals: Floats
+
+    def take(self, which: np.ndarray) -> "_Faces":
+        return _Faces(*(array[which] for array in self))
+
+
+class _Frame:
+    """Faces as seen from one sample of each. Every product with `duals` is refined once."""
+
+    def __init__(self, table: Table, faces: _Faces, drop: float | None) -> None:
+        self.faces, self.lipschitz, self.each = faces, table.lipschitz, np.arange(len(faces.rows))
+        self.slot = faces.weights.argmax(1) if drop is None else 0 * self.each
+        base = faces.rows[self.each, self.slot]
+        self.point, self.value = table.points[base], table.values[base] - (drop or 0)
+        self.edges = table.points[faces.rows] - self.point[:, None]
+        self.rises = table.values[faces.rows] - self.value[:, None]
+        self.rises[self.each, self.slot] = 0
+        self.is_full = np.all(faces.used, axis=1, keepdims=True)
+
+    def locate(self, points: Floats) -> tuple[Floats, Floats]:
+        """The barycentric coordinates of the nearest points on the faces, and what is left."""
+        weights, left = np.zeros(self.rises.shape), points - self.point
+        for _ in range(2):
+            more = np.einsum("bkr,br->bk", self.faces.duals, left)
+            weights, left = weights + more, left - np.einsum("bk,bkr->br", more, self.edges)
+        weights[self.each, self.slot] += 1 - weights.sum(1)
+        return weights, np.where(self.is_full, 0, left)
+
+    def best(self, targets: Floats) -> tuple[Floats, Floats, NDArray[np.bool_]]:
+        """The best weights of any sign and their slope; or, if the face is steeper than the
+        constant, a direction in which the objective falls for ever."""
+        slopes = np.einsum("bk,bkr->br", self.rises, self.faces.duals)
+        missed = self.rises - np.einsum("bkr,br->bk", self.edges, slopes)
+        slopes += np.einsum("bk,bkr->br", missed, self.faces.duals)
+        uphill = np.einsum("bkr,br->bk", self.faces.duals, slopes)
+        uphill[self.each, self.slot] -= uphill.sum(1)
+        weights, left = self.locate(targets[:, :-1])
+        left = np.column_stack([left, targets[:, -1]])
+
+        room = self.lipschitz**2 - _squares(slopes)
+        is_steep, distances = room <= 0, np.sqrt(_squares(left))[:, None]
+        room = np.sqrt(np.where(is_steep, 1, room))[:, None]
+        weights = np.where(is_steep[:, None], -uphill, weights - distances / room * uphill)
+        across = np.where(is_steep[:, None], 0, room * left / np.where(distances > 0, distances, 1))
+        across[:, :-1] += slopes
+        return weights, across, is_steep
+
+    def cost(self, weights: Floats, targets: Floats) -> Floats:
+        left = targets[:, :-1] - self.point - np.einsum("bk,bkr->br", weights, self.edges)
+        distances = np.sqrt(_squares(left) + targets[:, -1] ** 2)
+        return (weights * self.rises).sum(1) + self.lipschitz * distances
+
+
+def lowest_combination(
+    table: Table, targets: Floats, starts: Indices, accuracy: float, drop: float | None = None
+) -> Combination:
+    """Minimise over weights that are not negative, until the gap is at most `accuracy`.
+
+    The last entry of a target is its distance from the points' hull. With a `drop`, the sample of
+    `starts` stays in slot 0, its weight may have any sign, and its value is lower by that much.
+    """
+    count, slots = targets.shape
+    spreads = table.points.std(0)
+    nudge = np.append(_NUDGE * spreads * np.random.default_rng(0).normal(size=slots - 1), 0)
+    used = np.tile(np.arange(slots) == 0, (count, 1))
+    faces = _Faces(
+        np.outer(starts, np.ones(slots, int)), used, 1.0 * used, np.zeros((count, slots, slots - 1))
+    )
+    found, slopes, left = faces.take(np.arange(count)), np.zeros(targets.shape), np.arange(count)
+    for step in reversed(range(math.ceil(_STEPS_PER_SLOT * (slots + 2)))):
+        slopes[left], is_done = _step(table, faces, targets[left] + nudge, spreads, accuracy, drop)
+        is_done |= step == 0
+        for kept, array in zip(found, faces, strict=True):
+            kept[left[is_done]] = array[is_done]
+        faces, left = faces.take(~is_done), left[~is_done]
+        if len(left) == 0:
+            break
+
+    # The face of the nudged target nearly always serves the true one.
+    frame, signed = _Frame(table, found, drop), _is_signed(slots, drop)
+    exact, _, is_steep = frame.best(targets)
+    options = [
+        _feasible(w, signed)
+        for w in (np.where(is_steep[:, None], found.weights, exact), found.weights)
+    ]
+    is_better = frame.cost(options[0], targets) < frame.cost(options[1], targets)
+    return Combination(found.rows, np.where(is_better[:, None], *options), slopes)
+
+
+def _step(
+    table: Table,
+    faces: _Faces,
+    targets: Floats,
+    spreads: Floats,
+    accuracy: float,
+    drop: float | None,
+) -> tuple[Floats, NDArray[np.bool_]]:
+    """Change the faces in place. Returns their slopes, and which of them are finished."""
+    frame, (rows, used, weights, duals) = _Frame(table, faces, drop), faces
+    each, can_leave = frame.each, used & ~_is_signed(used.shape[1], drop)
+    aims, slopes, is_steep = frame.best(targets)
+    moves = np.where(is_steep[:, None], aims, aims - weights)
+    lengths, slot = _ratio_test(weights, moves, can_leave)
+    is_blocked = lengths < np.where(is_steep, np.inf, 1)
+    weights += np.where(is_blocked, lengths, ~is_steep)[:, None] * moves
+
+    depths, newcomers = _deepest(table, slopes[:, :-1], ~is_blocked)
+    depths += frame.value - np.einsum("br,br->b", slopes[:, :-1], frame.point)
+    is_member = (used & (rows == newcomers[:, None])).any(1)
+    joins = ~is_blocked & ~is_steep & (depths > accuracy) & ~is_member
+    shares, left = frame.locate(table.points[newcomers])
+    edges = table.points[newcomers] - frame.point
+    swaps = joins & (_squares(left / spreads) <= _DEPENDENT**2 * _squares(edges / spreads))
+    # A newcomer that lies in the face takes over weight until another sample has none.
+    is_needed = shares > _DEPENDENT * np.abs(shares).max(1, keepdims=True)
+    taken, swapped = _ratio_test(weights, -shares, can_leave & is_needed)
+    joins &= ~swaps | np.isfinite(taken)
+    taken = np.where(swaps & joins, taken, 0)
+    weights -= taken[:, None] * shares
+    slot = np.where(is_blocked, slot, np.where(swaps, swapped, used.argmin(1)))
+
+    # Leaving, swapping and joining each change the duals by a matrix of rank one.
+    dual, changes = duals[each, slot], is_blocked | joins
+    row = np.where((is_blocked | swaps)[:, None], dual, left)
+    divisors = np.where(swaps, shares[each, slot], _squares(row))
+    shares[each, slot] -= 1
+    column = np.where(is_blocked[:, None], np.einsum("bkr,br->bk", duals, dual), shares)
+    changes &= divisors != 0
+    duals -= (column / np.where(changes, divisors, np.inf)[:, None])[..., None] * row[:, None]
+    place = each[changes], slot[changes]
+    rows[place], used[place], weights[place] = newcomers[changes], joins[changes], taken[changes]
+    duals[each[is_blocked], slot[is_blocked]] = 0
+    return slopes, ~changes
+
+
+def _deepest(table: Table, slopes: Floats, is_asked: NDArray[np.bool_]) -> tuple[Floats, Indices]:
+    """The largest `slope . x - y` over the samples, and which has it."""
+    depths, deepest = np.zeros(len(slopes)), np.zeros(len(slopes), np.intp)
+    lifted = np.vstack([table.points.T, -table.values])
+    planes, asked = np.column_stack([slopes, np.ones(len(slopes))]), np.flatnonzero(is_asked)
+    for part in np.array_split(asked, 1 + len(asked) * len(table.values) // 2**16):
+        scores = planes[part] @ lifted
+        deepest[part] = scores.argmax(1)
+        depths[part] = scores[np.arange(len(part)), deepest[part]]
+    return depths, deepest
+
+
+def _ratio_test(
+    weights: Floats, moves: Floats, counts: NDArray[np.bool_]
+) -> tuple[Floats, Indices]:
+    """How far the weights can move before one reaches zero, and which that is."""
+    lengths = np.full(weights.shape, np.inf)
+    np.divide(np.maximum(weights, 0), -moves, out=lengths, where=counts & (moves < -1e-200))
+    return lengths.min(1), lengths.argmin(1)
+
+
+def _is_signed(slots: int, drop: float | None) -> NDArray[np.bool_]:
+    return (np.arange(slots) == 0) & (drop is not None)
+
+
+def _feasible(weights: Floats, signed: NDArray[np.bool_]) -> Floats:
+    weights = np.where(signed, 0, np.maximum(weights, 0))
+    totals = weights.sum(1, keepdims=True)
+    return weights + signed * (1 - totals) if signed.any() else weights / totals
+
+
+def _squares(vectors: Floats) -> Floats:
+    return np.einsum("br,br->b", vectors, vectors)

@@ -1,0 +1,51 @@
+"""A lower bound on the least cost, from multipliers that are repaired until they are feasible.
+
+An iterate's own dual objective is no bound: slopes at the edge of the data can be so steep that a
+tiny residual there is worth more than the whole gap.
+"""
+
+import numpy as np
+
+from cnfjax.arrays import Floats
+from cnfjax.solvers.regression.newton import Residuals
+
+_ROUNDS = 12
+
+
+def lower_bound(residuals: Residuals) -> float:
+    problem, state, loss = residuals.problem, residuals.state, residuals.problem.loss
+    # A slope with a ridge gives way to a force. One without would run off, so none may remain.
+    is_free = problem.ridge == 0
+    multipliers = _balanced(state.multipliers, residuals.normals[..., is_free])
+    forces = np.einsum("nk,nkr->nr", multipliers, residuals.normals[..., ~is_free])
+    # The influences must cancel the forces on each height. Those with most room change most.
+    missing = -residuals.on_heights(multipliers) - problem.by_point(state.influences)
+    shares = state.rooms.min(1, initial=1)
+    influences = state.influences + shares * (missing / problem.by_point(shares))[problem.owners]
+
+    # Any multiple of a feasible point is feasible while the influences stay within their bounds.
+    linear = (
+        problem.weights @ (influences * problem.values) - (multipliers * residuals.limits).sum()
+    )
+    quadratic = loss.curvature * problem.weights @ np.square(influences)
+    linear += forces.sum(0) @ problem.trend[~is_free]
+    quadratic += (np.square(forces) / problem.ridge[~is_free]).sum()
+    scale = 1 / max(1, influences.max() / loss.high, influences.min() / loss.low)
+    return float(scale * linear - scale**2 * quadratic / 2)
+
+
+def _balanced(multipliers: Floats, normals: Floats) -> Floats:
+    """Nearby multipliers, none negative, under which each point's normals sum to zero."""
+    balanced, rows = np.zeros_like(multipliers), np.arange(len(multipliers))
+    sizes, identity = np.linalg.norm(normals, axis=2), np.eye(normals.shape[2])
+    for _ in range(_ROUNDS):
+        weighted = multipliers[..., None] * normals
+        gram = weighted.mT @ normals
+        gram += (1e-15 * np.trace(gram, axis1=1, axis2=2) + 1e-300)[:, None, None] * identity
+        turn = np.linalg.solve(gram, weighted.sum(1)[..., None])
+        multipliers = multipliers * np.maximum(1 - (normals @ turn)[..., 0], 0)
+        left = np.linalg.norm((multipliers[:, None] @ normals)[:, 0], axis=1)
+        done = left <= 1e-13 * (multipliers * sizes).sum(1)
+        balanced[rows[done]] = multipliers[done]
+        rows, multipliers, normals, sizes = (a[~done] for a in (rows, multipliers, normals, sizes))
+    return balanced

@@ -1,0 +1,102 @@
+"""Convex regression as a convex program, and a point on the way to its solution.
+
+The unknowns are a height and a slope at each distinct point. The plane that they make must stay
+under every other point's height, and the slope must be an allowed one.
+"""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+import numpy as np
+
+from cnfjax.arrays import Floats, Indices
+from cnfjax.solvers.subgradient import Walls
+
+
+class Loss(NamedTuple):
+    """`e -> max(z e - curvature z^2 / 2)` over the influences `z` in `[low, high]`.
+
+    With no bounds it is the squared loss; with bounds, Huber's; with no curvature, a quantile's.
+    """
+
+    curvature: float = 1.0
+    low: float = -np.inf
+    high: float = np.inf
+
+    def __call__(self, errors: Floats) -> Floats:
+        influences = self.influences(errors)
+        return influences * (errors - self.curvature * influences / 2)
+
+    def influences(self, errors: Floats) -> Floats:
+        if self.curvature:
+            return (errors / self.curvature).clip(self.low, self.high)
+        return np.where(errors > 0, self.high, self.low)
+
+    @property
+    def sides(self) -> Floats:
+        """How the room below `high` and that above `low` change with an influence."""
+        return np.array([-1.0, 1.0] if np.isfinite(self.high) else [])
+
+
+class Problem(NamedTuple):
+    """All of it should be of order one.
+
+    Attributes:
+        points: Distinct, shaped (N, r).
+        owners, values, weights: For each observation, its point and its data.
+        radii: The slopes lie in the ellipsoid with these half axes, if given.
+        ridge, trend: The cost includes `ridge * (slope - trend)^2 / 2` in each entry of each slope.
+        admit: Moves slopes that are nearly allowed to ones that are.
+    """
+
+    points: Floats
+    owners: Indices
+    values: Floats
+    weights: Floats
+    loss: Loss
+    walls: Walls
+    radii: Floats | None
+    ridge: Floats
+    trend: Floats
+    admit: Callable[[Floats], Floats]
+
+    def cost(self, heights: Floats, slopes: Floats) -> float:
+        penalty = (self.ridge * np.square(slopes - self.trend)).sum() / 2
+        return float(self.weights @ self.loss(self.values - heights[self.owners]) + penalty)
+
+    def by_point(self, terms: Floats) -> Floats:
+        """The weighted sum over each point's observations."""
+        return np.bincount(self.owners, self.weights * terms, len(self.points)).astype(float)
+
+
+class State(NamedTuple):
+    """An iterate, or a change to one.
+
+    Attributes:
+        slacks, multipliers: A row for each point: its neighbours, then the walls and the ellipsoid.
+        influences: The slope of the loss, at each observation.
+        rooms, overshoots: The slacks and multipliers of the bounds on those.
+    """
+
+    heights: Floats
+    slopes: Floats
+    influences: Floats
+    slacks: Floats
+    multipliers: Floats
+    rooms: Floats
+    overshoots: Floats
+
+    def moved(self, change: "State", step: float) -> "State":
+        return State(*(a + step * b for a, b in zip(self, change, strict=True)))
+
+    def longest_step(self, change: "State") -> float:
+        """Up to which all slacks and multipliers stay positive."""
+        pairs = zip(self[3:], change[3:], strict=True)
+        return 1 / max(1e-300, *(-(b / a).min(initial=0) for a, b in pairs))
+
+    def products(self) -> tuple[Floats, Floats]:
+        return self.slacks * self.multipliers, self.rooms * self.overshoots
+
+    def barrier(self) -> float:
+        """The mean of the constraints' products, which are zero at the solution."""
+        return float((self.slacks * self.multipliers).mean())
