@@ -43,6 +43,15 @@ def test_the_default_averages_noise_away():
     assert report.held_out_rmse == pytest.approx(0.31, rel=0.15)
 
 
+@pytest.mark.quick_compile
+def test_the_default_keeps_a_box_that_the_data_breaks():
+    model, _ = fit(X, Y, slope_bounds=([0, -1, -1], 2), steps=600, progress=False)
+    slopes = jax.vmap(jax.grad(model))(np.float32(np.vstack([X, 1e4 * QUERIES])))
+    assert (slopes.min(0) >= np.float32([0, -1, -1])).all()
+    assert slopes.max() <= 2
+    assert relative_rmse(model(QUERIES), TRUTH) < 0.5
+
+
 def test_the_polish_has_the_jacobian_of_the_model(x64):
     core = jax.tree.map(np.float64, smooth_model(0))
     flat, points = polish._packed(core), np.column_stack([X, np.ones(len(X))])

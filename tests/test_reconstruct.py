@@ -12,7 +12,8 @@ from scipy.optimize import LinearConstraint, milp
 
 from cnfjax import ball_net, lipschitz_bound, reconstruct
 from cnfjax.fitting import gradients as spline
-from cnfjax.fitting import progress, tables, thinning
+from cnfjax.fitting import thinning
+from cnfjax.host import progress, tables
 from tests.references import random_convex, relative_rmse, seeds
 
 COUNT = 60

@@ -68,6 +68,16 @@ def test_reaches_the_optimum_on_awkward_designs(layout):
     assert regress(x, y, slope_bounds=(0, 1))[1].objective == pytest.approx(best, rel=1e-5)
 
 
+@pytest.mark.filterwarnings("ignore:The data does not look")
+@pytest.mark.parametrize("clustered", [False, True])
+def test_data_that_bends_the_wrong_way_gets_the_best_line(clustered):
+    x = np.linspace(0, 1, 60)
+    x = np.floor(3 * x) + 1e-3 * x if clustered else x
+    _, report = regress(x, -(x**2))
+    assert report.converged
+    assert report.objective == pytest.approx(np.polyfit(x, -(x**2), 1, full=True)[1][0], rel=1e-5)
+
+
 @pytest.mark.parametrize("iterations", [1, 5, 9])
 @pytest.mark.parametrize("loss", ["squared", "quantile"])
 def test_an_early_stop_is_announced_and_its_gap_is_true(monkeypatch, loss, iterations):
