@@ -11,11 +11,15 @@ from cnfjax import from_directions, reconstruct
 WORST_DAYS = 163  # 5% of the days
 
 
-def cvar_samples(stocks, count, seed):
-    """Random long-only portfolios, their CVaR in %, and its gradients along the simplex."""
+def daily_losses(stocks):
     file = distribution("skfolio").locate_file("skfolio/datasets/data/sp500_dataset.csv.gz")
     prices = pd.read_csv(file, index_col=0).loc["2010":].iloc[:, :stocks]
-    losses = -100 * prices.pct_change().dropna().to_numpy()
+    return -100 * prices.pct_change().dropna().to_numpy()
+
+
+def cvar_samples(stocks, count, seed):
+    """Random long-only portfolios, their CVaR in %, and its gradients along the simplex."""
+    losses = daily_losses(stocks)
     weights = np.random.default_rng(seed).dirichlet(np.ones(stocks), count)
     gradients = np.array(
         [losses[np.argpartition(losses @ w, -WORST_DAYS)[-WORST_DAYS:]].mean(0) for w in weights]

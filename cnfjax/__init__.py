@@ -1,5 +1,6 @@
 """Stand-ins for costly convex functionals that are convex and Lipschitz by construction."""
 
+from cnfjax import representer, risk, spaces
 from cnfjax.certify.audit import Audit, audit
 from cnfjax.certify.bounds import Envelope, bounds, envelope
 from cnfjax.certify.jensen import jensen_gap
@@ -33,6 +34,7 @@ from cnfjax.models import (
     to_params,
     to_relu_mlp,
 )
+from cnfjax.models.regrid import regrid
 
 __version__ = "0.1.0"
 
@@ -68,7 +70,11 @@ __all__ = [
     "reconstruct",
     "refine",
     "regress",
+    "regrid",
+    "representer",
+    "risk",
     "simplex_net",
+    "spaces",
     "to_cnf",
     "to_params",
     "to_relu_mlp",

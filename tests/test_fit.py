@@ -253,6 +253,6 @@ def test_malformed_input(arguments, message):
 
 
 def test_too_much_work_is_refused(monkeypatch):
-    monkeypatch.setattr("cnfjax.data.standard._MAX_WORK", 2000)
+    monkeypatch.setattr("cnfjax.data.whitening._MAX_WORK", 2000)
     with pytest.raises(ValueError, match=r"300 distinct rows of 3 .*fewer rows"):
         fit(X, Y)

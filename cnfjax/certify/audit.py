@@ -10,13 +10,15 @@ import numpy as np
 from jax import Array, lax
 from jax.typing import ArrayLike
 
+from cnfjax.arguments import finite_array, positive_integer, positive_number
 from cnfjax.certify.climbing import climb
 from cnfjax.certify.jensen import Function, require_callable
 from cnfjax.certify.sampling import CHORDS_PER_BLOCK, survey
 from cnfjax.certify.subject import subject_of
-from cnfjax.data.arguments import finite_array, positive_integer, positive_number
 from cnfjax.kernel import as_floats
 from cnfjax.models import Model
+from cnfjax.spaces import Space
+from cnfjax.spaces.base import read_space
 
 
 class Witness(NamedTuple):
@@ -53,6 +55,7 @@ def audit(
     key: Array,
     tolerance: float | Array | None = None,
     concave: bool = False,
+    space: Space | None = None,
     chords: int = 2**16,
 ) -> Audit:
     """Look for a failure of convexity in the convex hull of some points.
@@ -67,6 +70,7 @@ def audit(
         tolerance: The largest gap that passes. By default, what rounding can explain, judged from
             the dtype and from the values and slopes seen.
         concave: Test for concavity.
+        space: The norm for `max_slope`. By default a model's own, and otherwise the Euclidean.
         chords: At least so many random chords are tested.
 
     Example:
@@ -87,7 +91,9 @@ def audit(
         if not isinstance(tolerance, Array):
             tolerance = positive_number("tolerance", tolerance, or_zero=True)
         tolerance = jnp.asarray(tolerance, points.dtype)
-    settings = -1 if concave else 1, -(-positive_integer("chords", chords) // CHORDS_PER_BLOCK)
+    space = f._space if space is None and isinstance(f, Model) else space
+    blocks = -(-positive_integer("chords", chords) // CHORDS_PER_BLOCK)
+    settings = -1 if concave else 1, blocks, read_space(space, points.shape[1:], "points")
     if isinstance(f, Model):
         return _audit_model(f, *settings, points, key, tolerance)
     # Traced afresh, since a cached trace would hide a change in what the callable refers to.
@@ -95,9 +101,15 @@ def audit(
 
 
 def _audit(
-    f: Function, sign: int, blocks: int, points: Array, key: Array, stated: Array | None
+    f: Function,
+    sign: int,
+    blocks: int,
+    space: Space,
+    points: Array,
+    key: Array,
+    stated: Array | None,
 ) -> Audit:
-    subject = subject_of(f, points, sign, stated)
+    subject = subject_of(f, points, sign, stated, space)
     found = lax.stop_gradient(survey(subject, key, blocks))
     tolerance = subject.tolerance(found.seen)
     climbers = lax.stop_gradient(climb(subject, found.suspects.ends(), tolerance, key))

@@ -5,12 +5,14 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import ArrayLike
 
+from cnfjax.arguments import finite_array, positive_number
 from cnfjax.arrays import Floats, Indices
 from cnfjax.certify.interpolants import Interpolants
-from cnfjax.data.arguments import finite_array, positive_number
 from cnfjax.data.samples import Samples, read_samples
 from cnfjax.host.progress import tracker
 from cnfjax.host.tables import Tables
+from cnfjax.spaces import Space
+from cnfjax.spaces.base import batch_shape
 
 
 class Envelope(NamedTuple):
@@ -18,7 +20,7 @@ class Envelope(NamedTuple):
 
     Attributes:
         value: Formula (5.4) at the weights, so never below the envelope.
-        slope: The maximiser of (5.9), shaped like a query; a subgradient of the envelope.
+        slope: The maximiser of (5.9), as partial derivatives; a subgradient of the envelope.
         gap: `value` less (5.9) at that slope. The envelope lies between the two.
         indices: The rows of `x` that the weights belong to; one more than `x` has dimensions.
         weights: Not negative, with a sum of 1. Those of all other rows are zero.
@@ -32,7 +34,13 @@ class Envelope(NamedTuple):
 
 
 def envelope(
-    queries: ArrayLike, x: ArrayLike, y: ArrayLike, *, lipschitz: float, progress: bool = True
+    queries: ArrayLike,
+    x: ArrayLike,
+    y: ArrayLike,
+    *,
+    lipschitz: float,
+    space: Space | None = None,
+    progress: bool = True,
 ) -> Envelope:
     """The largest convex function with that Lipschitz constant through the samples (Lemma 5.1).
 
@@ -44,6 +52,7 @@ def envelope(
         x: The points, along the first axis.
         y: One value for each point.
         lipschitz: The constant.
+        space: The Hilbert space of the rows of `x`, from `cnfjax.spaces`; Euclidean by default.
         progress: Show a bar on standard error for stages that take over a second.
 
     Raises:
@@ -54,8 +63,10 @@ def envelope(
         >>> envelope([0.5, 2.0], [-1, 0, 1], [1, 0, 1], lipschitz=3).value.round(6).tolist()
         [0.5, 4.0]
     """
-    flat, batch, family = _read(queries, x, y, None, lipschitz, False, progress)
-    samples, found = family.samples, family.largest(flat)
+    samples = read_samples(x, y, None, concave=False, dtype=np.dtype(float), space=space)
+    flat, batch, family = _read(queries, samples, lipschitz, None, progress)
+    flat = family.place(flat)
+    found = family.largest(flat)
     lengths = np.linalg.norm(found.slopes, axis=1, keepdims=True)
     slopes = found.slopes * (family.lipschitz / np.maximum(lengths, family.lipschitz))
     dual = np.einsum("bd,bd->b", slopes, flat)
@@ -63,7 +74,7 @@ def envelope(
         dual[part] += (samples.values - slopes[part] @ samples.points.T).min(1)
     return Envelope(
         value=(found.values + samples.offset).reshape(batch),
-        slope=slopes.reshape(batch + samples.origin.shape),
+        slope=(slopes @ samples.space._matrix).reshape(batch + samples.origin.shape),
         gap=np.maximum(found.values - dual, 0).reshape(batch),
         indices=samples.rows[found.rows].reshape(*batch, found.rows.shape[1]),
         weights=found.weights.reshape(*batch, found.rows.shape[1]),
@@ -77,6 +88,8 @@ def bounds(
     *,
     lipschitz: float,
     gradients: ArrayLike | None = None,
+    space: Space | None = None,
+    alpha: float | None = None,
     concave: bool = False,
     progress: bool = True,
 ) -> tuple[Floats, Floats]:
@@ -90,6 +103,9 @@ def bounds(
         y: One value for each point.
         lipschitz: A bound on the function's constant, on a convex set that holds `x` and `queries`.
         gradients: A subgradient at each point, shaped like `x`. They narrow the interval.
+        space: The Hilbert space of the rows of `x`, from `cnfjax.spaces`; Euclidean by default.
+        alpha: Search only along the fewest principal axes that come within this distance of every
+            sample. That is faster, and the interval is wider but still certified.
         concave: Bound a concave function.
         progress: Show a bar on standard error for stages that take over a second.
 
@@ -105,29 +121,16 @@ def bounds(
         >>> round(float(lower), 6), round(float(upper), 6)
         (-0.5, 0.5)
     """
-    flat, batch, family = _read(queries, x, y, gradients, lipschitz, concave, progress)
-    lower, upper = in_user_units(family.samples, family.lower(flat), family.upper(flat))
+    samples = read_samples(x, y, gradients, concave=concave, dtype=np.dtype(float), space=space)
+    flat, batch, family = _read(queries, samples, lipschitz, alpha, progress)
+    lower, upper = family.interval(flat)
     return lower.reshape(batch), upper.reshape(batch)
 
 
-def in_user_units(samples: Samples, lower: Floats, upper: Floats) -> tuple[Floats, Floats]:
-    lower, upper = (-upper, -lower) if samples.concave else (lower, upper)
-    return np.nextafter(lower + samples.offset, -np.inf), np.nextafter(
-        upper + samples.offset, np.inf
-    )
-
-
 def _read(
-    queries: Any, x: Any, y: Any, gradients: Any, lipschitz: Any, concave: bool, progress: bool
+    queries: Any, samples: Samples, lipschitz: Any, alpha: Any, progress: bool
 ) -> tuple[Floats, tuple[int, ...], Interpolants]:
-    lipschitz = positive_number("lipschitz", lipschitz)
-    samples = read_samples(x, y, gradients, concave=concave, dtype=np.dtype(np.float64))
-    queries, element = finite_array("queries", queries), samples.origin.shape
-    batch = queries.shape[: max(0, queries.ndim - len(element))]
-    if queries.shape != batch + element:
-        raise ValueError(
-            f"queries is shaped {queries.shape}, but the rows of x are shaped {element}, and a "
-            "query must be too, after any batch axes."
-        )
-    flat = (queries - samples.origin).reshape(-1, samples.origin.size)
-    return flat, batch, Interpolants(samples, lipschitz, Tables("auto", tracker(progress)))
+    lipschitz, queries = positive_number("lipschitz", lipschitz), finite_array("queries", queries)
+    batch = batch_shape("queries", queries.shape, samples.origin.shape, "the rows of x are")
+    family = Interpolants(samples, lipschitz, Tables("auto", tracker(progress)), alpha)
+    return queries.reshape(-1, samples.origin.size), batch, family

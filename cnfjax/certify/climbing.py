@@ -7,7 +7,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from cnfjax.certify.subject import Subject, midpoint_gaps, suspicion
-from cnfjax.models.numerics import contract, lengths, magnitude
+from cnfjax.numerics import contract, magnitude
 
 MOVES = 64
 _ANCHORS = 32
@@ -71,7 +71,7 @@ def climb(subject: Subject, ends: Array, tolerance: Array, key: Array) -> Climbe
             jnp.where(better, gaps, state.gaps),
             jnp.where(better, scores, state.scores),
             jnp.where(better, 2 * state.steps, 0.6 * state.steps).clip(1e-4, 0.5),
-            jnp.maximum(state.steepest, lengths(slopes).max()),
+            jnp.maximum(state.steepest, subject.space._slope_lengths(slopes).max()),
         )
 
     # The first move stays put, and only measures.

@@ -14,7 +14,7 @@ from cnfjax.data import refusals
 from cnfjax.data.exact import check_repeated_points, check_slopes
 from cnfjax.data.samples import Samples
 from cnfjax.data.shapes import Shape
-from cnfjax.data.whitening import whiten
+from cnfjax.data.subspace import axes_within
 from cnfjax.host.tables import Tables
 from cnfjax.solvers.combination import Combination, Table, lowest_combination
 from cnfjax.solvers.subgradient import Projection
@@ -36,39 +36,48 @@ class Largest(NamedTuple):
 
 
 class Interpolants:
-    """Queries and results are centred like the samples. Building one checks that there are any.
+    """Building one checks that there are any. Only `interval` and `place` take the user's units.
 
     Attributes:
         error: How far a value may be from the function at its point, through rounding in either.
     """
 
-    def __init__(self, samples: Samples, lipschitz: float, tables: Tables) -> None:
+    def __init__(
+        self, samples: Samples, lipschitz: float, tables: Tables, alpha: float | None = None
+    ) -> None:
         self.samples, self.lipschitz, self.tables = samples, lipschitz, tables
         points, values = samples.points, samples.values
-        self.error = samples.value_rounding(lipschitz)
+        self.error = samples.value_rounding(lipschitz) + self._blur(samples.elements).max()
         check_repeated_points(samples, 2 * self.error)
-        hull = whiten(samples)
-        _check_size(len(points), hull.rank)
-        self.centre, self.basis = points.mean(0), np.linalg.qr(hull.to_user.T).Q
+        axes = samples.hull.axes() if alpha is None else axes_within(samples, alpha)
+        _check_size(len(points), len(axes))
+        self.centre, self.basis = points.mean(0), axes.T
         placed, across = self._split(points)
         self.thickness = 4 * np.linalg.norm(across, axis=1).max()
+        # A long combination of points magnifies their parts across V_d, so the solver pays for it.
+        self.drop = 2 * self.error + (0 if alpha is None else lipschitz * self.thickness / 4)
         self.table = Table(placed, values, lipschitz)
-        if samples.gradients is None:
+        if samples.partials is None:
             self.subgradients = self._check_values()
         else:
-            self._check_gradients(samples.gradients)
+            self._check_gradients(samples.partials)
 
-    def upper(self, queries: Floats) -> Floats:
-        found = self.largest(queries)
-        return found.values + found.rounding + self._allowance(queries)
+    def place(self, elements: Floats) -> Floats:
+        return self.samples.space._place(elements - self.samples.origin.ravel())
 
-    def lower(self, queries: Floats) -> Floats:
-        if self.samples.gradients is not None:
-            return self._tangents(queries, self.samples.gradients) - self._allowance(queries)
-        batches = self._batches(len(queries), "bounding from below", _ANCHORS)
-        return np.concatenate([self._smallest(queries[b]) for b in batches]) - self._allowance(
-            queries
-        )
+    def interval(self, elements: Floats) -> tuple[Floats, Floats]:
+        samples, queries = self.samples, self.place(elements)
+        if samples.partials is None:
+            batches = self._batches(len(queries), "bounding from below", _ANCHORS)
+            lower = np.concatenate([self._smallest(queries[batch]) for batch in batches])
+        else:
+            lower = self._tangents(elements, samples.partials)
+        found, sizes = self.largest(queries), np.abs(elements) @ abs(samples.space._matrix).T
+        allowance = self.error + self._blur(elements)
+        allowance += 4 * self.lipschitz * np.linalg.norm(_EPSILON * sizes, axis=1)
+        ends = lower - allowance, found.values + found.rounding + allowance
+        lower, upper = (samples.offset + samples.sign * end for end in ends[:: samples.sign])
+        return np.nextafter(lower, -np.inf), np.nextafter(upper, np.inf)
 
     def largest(self, queries: Floats, lipschitz: float | None = None) -> Largest:
         table, parts = self.table._replace(lipschitz=lipschitz or self.lipschitz), []
@@ -107,15 +116,17 @@ class Interpolants:
             anchors = anchors[asked, places]
             mirrored = 2 * points[anchors] - queries[asked]
             targets, _ = self._targets(mirrored)
-            found = lowest_combination(self.table, targets, anchors, self._accuracy, 2 * self.error)
+            found = lowest_combination(self.table, targets, anchors, self._accuracy, self.drop)
             beyond, rounding = self._evaluate(found, mirrored, self.lipschitz)
             rounding += 2 * self.error * (1 - found.weights[:, 0])
             np.fmax.at(best, asked, 2 * values[anchors] - beyond - rounding)
             caps[asked, anchors] = -np.inf
         return best
 
-    def _tangents(self, queries: Floats, gradients: Floats) -> Floats:
-        points, values = self.samples.points, self.samples.values
+    def _tangents(self, elements: Floats, gradients: Floats) -> Floats:
+        """These need no norm, so they use the entries as given."""
+        origin, values = self.samples.origin.ravel(), self.samples.values
+        queries, points = elements - origin, self.samples.elements - origin
         intercepts = values - np.einsum("nd,nd->n", gradients, points)
         _, planes = self.tables.best_planes(queries, gradients, intercepts, "bounding from below")
         steps, slopes = queries - points[planes], gradients[planes]
@@ -133,10 +144,10 @@ class Interpolants:
         rounding = (2 * values.shape[1] + 16) * size + left.shape[1] * lipschitz * distances
         return (found.weights * values).sum(1) + lipschitz * distances, _EPSILON * rounding
 
-    def _allowance(self, queries: Floats) -> Floats:
-        """For rounding in the data, and in the queries."""
-        given = queries + self.samples.origin.ravel()
-        return self.error + 2 * self.lipschitz * np.linalg.norm(_EPSILON * given, axis=1)
+    def _blur(self, elements: Floats) -> Floats:
+        """What rounding in the space's own matrix can do to a value."""
+        sizes = np.linalg.norm(elements - self.samples.origin.ravel(), axis=1)
+        return self.lipschitz * self.samples.space._blur * sizes
 
     def _check_values(self) -> Floats:
         """A subgradient at each sample. The largest interpolant must reach every one of them."""
@@ -162,11 +173,10 @@ class Interpolants:
             raise refusals.too_steep(samples, *proof, self.lipschitz, lipschitz)
         return found.slopes
 
-    def _check_gradients(self, gradients: Floats) -> None:
-        samples, free = self.samples, np.full(gradients.shape[1], np.inf)
-        check_slopes(
-            "gradients", gradients, samples.rows, samples, Shape(-free, free, self.lipschitz)
-        )
+    def _check_gradients(self, partials: Floats) -> None:
+        samples, gradients = self.samples, self.samples.slopes(partials)
+        ball = Shape.ball(partials.shape[1], self.lipschitz)
+        check_slopes("gradients", partials, samples.rows, samples, ball)
         highest, crossed = self.tables.best_planes(
             gradients, samples.points, -samples.values, "checking slopes"
         )
@@ -207,5 +217,5 @@ def _check_size(count: int, rank: int) -> None:
         raise ValueError(
             f"x has {count:,} distinct rows that span {rank:,} dimensions, too many to bound: "
             f"N (d + 2) (N + 40 d^2) may be {_MAX_WORK:.2g}. Bounds from some of the rows are "
-            "valid too."
+            "valid too, and so are those with an alpha."
         )

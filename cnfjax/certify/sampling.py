@@ -12,7 +12,6 @@ import numpy as np
 from jax import Array, lax
 
 from cnfjax.certify.subject import Evidence, Subject, midpoint_gaps, suspicion
-from cnfjax.models.numerics import lengths
 
 LANES = 32  # lines in a block; each lane remembers its own worst
 STOPS = 17
@@ -76,7 +75,9 @@ def survey(subject: Subject, key: Array, blocks: int) -> Survey:
         squares = jnp.square(span / subject.spreads[None]).sum(1)
         # On a very short line, a rise may be all rounding.
         seen = found.seen.joined(values, rises / jnp.sqrt(jnp.maximum(squares, 1e-4)))
-        slopes = jnp.maximum(rises - STOPS * subject.rounding(seen), 0) / lengths(span)
+        slopes = jnp.maximum(rises - STOPS * subject.rounding(seen), 0) / subject.space.norm(
+            span.reshape(LANES, *subject.space.element_shape)
+        )
 
         # Even lanes rank by curvature. Odd ones compare it with the whole line's, which shows a
         # dent even if other directions are flatter.

@@ -8,8 +8,9 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from cnfjax.models import Change, Model
-from cnfjax.models.base import in_one_precision, require_model
-from cnfjax.models.numerics import lengths
+from cnfjax.models.base import DENSE, in_one_precision, require_model
+from cnfjax.numerics import lengths
+from cnfjax.spaces import Euclidean
 
 _STARTS = 128
 _ROUNDS = 30
@@ -19,8 +20,8 @@ class SteepestSlope(NamedTuple):
     """
     Attributes:
         value: The model's Lipschitz constant is at least this.
-        direction: A unit vector shaped like an input. Far along it, from any point, the model rises
-            at that rate (or falls, if concave).
+        direction: An element of length 1 in the space. Far along it, from any point, the model
+            rises at that rate (or falls, if concave).
     """
 
     value: Array
@@ -49,7 +50,8 @@ def lipschitz_lower_bound(model: Model, *, key: Array | None = None) -> Steepest
 
 @eqx.filter_jit
 def _steepest(model: Model, key: Array) -> SteepestSlope:
-    recession = in_one_precision(model)[0]._core()._changed(Change(gain=0.0))
+    model, space = in_one_precision(model)[0], model._space or Euclidean()
+    recession = model._core()._changed(Change(gain=0.0))
     frozen = lax.stop_gradient(recession)
     slopes, _ = frozen._planes()
     longest = slopes[lax.top_k(lengths(slopes), min(_STARTS, len(slopes)))[1]]
@@ -60,15 +62,21 @@ def _steepest(model: Model, key: Array) -> SteepestSlope:
         return jnp.where(size > 0, vectors / size, otherwise)
 
     def climb(_: int, directions: Array) -> Array:
-        return unit(jax.grad(lambda u: frozen._evaluate(u, "dense").sum())(directions), directions)
+        return unit(jax.grad(lambda u: frozen._evaluate(u, DENSE).sum())(directions), directions)
 
     first_axis = jnp.eye(1, slopes.shape[1], dtype=slopes.dtype)
     directions = lax.fori_loop(0, _ROUNDS, climb, unit(jnp.vstack([longest, starts]), first_axis))
-    values = recession._evaluate(directions, "dense")
+    elements = space._elements(model._coordinates(directions))
+    if space._is_singular and elements.shape == directions.shape:
+        # No element has the rest of the coordinates, so the model may be flatter than its core.
+        directions = space.coordinates(elements.reshape(-1, *space.element_shape))
+        sizes = jnp.maximum(lengths(directions), 1e-3)[:, None]
+        directions, elements = directions / sizes, elements / sizes
+    values = recession._evaluate(directions, DENSE)
     best = jnp.argmax(values)
     # No rise at all can still leave the temperatures' floor in the value.
     rounding = frozen._slope_set(tight=False).rounding + float(jnp.finfo(values.dtype).tiny) ** 0.45
     value = (
         values[best] * (1 - (slopes.shape[1] + 8) * float(jnp.finfo(values.dtype).eps)) - rounding
     )
-    return SteepestSlope(jnp.maximum(value, 0), directions[best].reshape(model.element_shape))
+    return SteepestSlope(jnp.maximum(value, 0), elements[best].reshape(model.element_shape))

@@ -10,7 +10,8 @@ from jax import Array, lax
 
 from cnfjax.certify.jensen import Function
 from cnfjax.models import Model
-from cnfjax.models.numerics import lengths, magnitude
+from cnfjax.numerics import lengths, magnitude
+from cnfjax.spaces import Space
 
 _ROUNDINGS = 16
 
@@ -49,6 +50,7 @@ class Subject(NamedTuple):
         reach: How far the points lie from zero, in those units.
         epsilon: The precision of the points or of the values, whichever is coarser.
         stated: The user's tolerance, if any.
+        space: That in which slopes are measured.
     """
 
     evaluate: Callable[[Array], Array]
@@ -57,6 +59,7 @@ class Subject(NamedTuple):
     reach: Array
     epsilon: float
     stated: Array | None
+    space: Space
 
     def rounding(self, seen: Evidence) -> Array:
         """Errors come from the size of the values, from placing a point, and from cancellation."""
@@ -69,7 +72,9 @@ class Subject(NamedTuple):
         return self.rounding(seen) if self.stated is None else self.stated
 
 
-def subject_of(f: Function, elements: Array, sign: int, tolerance: Array | None) -> Subject:
+def subject_of(
+    f: Function, elements: Array, sign: int, tolerance: Array | None, space: Space
+) -> Subject:
     element_shape, points = elements.shape[1:], elements.reshape(len(elements), -1)
     low, high = points.min(0), points.max(0)
     batched = f if isinstance(f, Model) else jax.vmap(f)
@@ -93,7 +98,7 @@ def subject_of(f: Function, elements: Array, sign: int, tolerance: Array | None)
     spreads = magnitude((high - low)[:, None], 1)[:, 0]
     reach = lengths(jnp.where(high > low, jnp.maximum(high, -low) / spreads, 0))
     epsilon = max(float(jnp.finfo(dtype).eps) for dtype in types)
-    return Subject(evaluate, points, spreads, reach, epsilon, tolerance)
+    return Subject(evaluate, points, spreads, reach, epsilon, tolerance, space)
 
 
 def midpoint_gaps(one_end: Array, middle: Array, other_end: Array) -> Array:

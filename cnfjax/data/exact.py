@@ -4,24 +4,28 @@ import numpy as np
 
 from cnfjax.arrays import Floats, Indices
 from cnfjax.data import refusals
-from cnfjax.data.precision import rounding_step
 from cnfjax.data.samples import Samples
 from cnfjax.data.shapes import Shape
+from cnfjax.precision import rounding_step
 
 
-def check_slopes(name: str, slopes: Floats, rows: Indices, samples: Samples, shape: Shape) -> float:
+def check_slopes(
+    name: str, partials: Floats, rows: Indices, samples: Samples, shape: Shape
+) -> float:
     """Refuse slopes outside the stated shape by more than their rounding; return the longest."""
-    lengths, steps = np.linalg.norm(slopes, axis=1), rounding_step(slopes)
+    lengths, steps = np.linalg.norm(samples.space._lift(partials), axis=1), rounding_step(partials)
     longest = float(lengths.max())
     if shape.lipschitz is not None:
-        rounding = 2 * np.linalg.norm(steps) + 1e-9 * shape.lipschitz
+        rounding = 2 * np.linalg.norm(samples.space._lift(steps[None])) + 1e-9 * shape.lipschitz
         if longest > shape.lipschitz + rounding:
             raise refusals.long_slope(name, rows[lengths.argmax()], longest, shape.lipschitz)
-    excess = np.abs(slopes - slopes.clip(shape.low, shape.high))
-    stray = excess > 4 * steps + 1e-9 * np.abs(slopes).max(0)
+    if not shape.bounded.any():
+        return longest
+    excess = np.abs(partials - partials.clip(shape.low, shape.high))
+    stray = excess > 4 * steps + 1e-9 * np.abs(partials).max(0)
     if stray.any():
         row, entry = np.argwhere(stray)[0]
-        raise refusals.stray_slope(name, rows[row], entry, samples.sign * slopes[row, entry])
+        raise refusals.stray_slope(name, rows[row], entry, samples.sign * partials[row, entry])
     return longest
 
 

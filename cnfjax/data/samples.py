@@ -1,13 +1,22 @@
 """Samples as the algorithms see them: checked, flat, distinct, centred, convex, in one order."""
 
+import functools
+import warnings
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
+import jax
 import numpy as np
 
+from cnfjax.arguments import finite_array
 from cnfjax.arrays import Floats, Indices
-from cnfjax.data.arguments import finite_array
-from cnfjax.data.precision import check_resolution, rounding_step
+from cnfjax.data.whitening import Whitening, whiten
+from cnfjax.models import Core, Functional
+from cnfjax.numerics import rounded_basis
+from cnfjax.precision import check_resolution, rounding_step
+from cnfjax.spaces import Euclidean, Space
+from cnfjax.spaces.base import read_space
 
 # Values usually come out of a computation, so they are off by several roundings.
 _ROUNDINGS = 4
@@ -20,19 +29,24 @@ class Samples:
     """Sorted, so that the order of the user's rows changes nothing.
 
     Attributes:
-        points: `x - origin`, shaped (N, d).
+        elements: The rows of `x`, flat.
+        points: `x - origin` in the coordinates of the space, or of `basis`; shaped (N, d).
         values: `sign * (y - offset)`, so they are meant to be convex.
-        gradients: Those of `values`, if given.
+        partials: The gradients of `values` as they were given, if they were.
         rows: The user's row number of each sample.
         weights: The total weight of the user's rows that each stands for; by default their number.
         origin: Shaped like an element. Like `offset`, it is exact in `dtype`.
         dtype: The precision of the model to be made.
         point_step, value_step, gradient_step: How coarsely each was rounded, by column.
+        point_size: A bound on the terms that make each coordinate.
+        residual: How far the points were moved, at most, to put them in a subspace.
+        confinement: Orthonormal rows, if slopes are to be projected on that subspace too.
     """
 
+    elements: Floats
     points: Floats
     values: Floats
-    gradients: Floats | None
+    partials: Floats | None
     rows: Indices
     weights: Floats
     origin: Floats
@@ -42,6 +56,45 @@ class Samples:
     point_step: Floats
     value_step: float
     gradient_step: Floats
+    point_size: Floats
+    space: Space
+    basis: Floats | None = None
+    residual: float = 0.0
+    confinement: Floats | None = None
+    given_hull: Whitening | None = None
+
+    @functools.cached_property
+    def hull(self) -> Whitening:
+        return self.given_hull or whiten(self.points, self.point_step)
+
+    @functools.cached_property
+    def gradients(self) -> Floats | None:
+        """Those of `values` with respect to `points`."""
+        return None if self.partials is None else self.slopes(self.partials)
+
+    def slopes(self, partials: Floats) -> Floats:
+        """From partial derivatives to the coordinates of the points."""
+        slopes = self.space._lift(partials)
+        if self.basis is not None:
+            return slopes @ self.basis.T
+        return (
+            slopes if self.confinement is None else slopes @ self.confinement.T @ self.confinement
+        )
+
+    def model(self, core: Core) -> Functional:
+        """The user's function, from a core that is fitted to the points and values."""
+        core, origin, offset = jax.tree.map(
+            lambda leaf: jax.device_put(np.asarray(leaf, self.dtype)),
+            (core, self.origin, self.offset),
+        )
+        return Functional(
+            core,
+            space=None if isinstance(self.space, Euclidean) else self.space,
+            origin=origin,
+            offset=offset,
+            concave=self.concave,
+            basis=None if self.basis is None else rounded_basis(self.basis, self.dtype),
+        )
 
     @property
     def sign(self) -> int:
@@ -50,32 +103,42 @@ class Samples:
     def data_rounding(self, slopes: Floats) -> float:
         """How far rounding in the data can lift a plane with such a slope above a sample."""
         error = self.value_step + (np.abs(slopes) @ self.point_step).max()
-        error += self.gradient_step @ np.ptp(self.points, axis=0)
+        error += 0 if self.partials is None else self.gradient_step @ np.ptp(self.elements, axis=0)
         return float(_ROUNDINGS * error + _SOLVER_ACCURACY * np.ptp(self.values))
 
     def value_rounding(self, lipschitz: float) -> float:
         """How far a value can be from a function of that constant, at its point as given."""
         # Values in single precision were computed from points rounded to it, as JAX does.
         precision = self.value_step / (np.abs(self.sign * self.values + self.offset).max() or 1)
-        steps = np.maximum(
-            self.point_step, precision * np.abs(self.points + self.origin.ravel()).max(0)
-        )
+        steps = np.maximum(self.point_step, precision * self.point_size)
         error = self.value_step + lipschitz * np.linalg.norm(steps)
         return float(_ROUNDINGS * error + _SOLVER_ACCURACY * np.ptp(self.values))
 
     def model_rounding(self, slopes: Floats) -> float:
         """How far storing and evaluating such planes in `dtype` can move them at a sample."""
         reach = np.abs(self.points).max(0)
-        terms = (len(reach) + 16) * reach + np.abs(self.origin.ravel())
+        terms = (len(reach) + 16) * reach + (1 if self.space._is_diagonal else 16) * self.point_size
         size = (np.abs(slopes) @ terms).max() + abs(self.offset) + 2 * np.abs(self.values).max()
         return float(np.finfo(self.dtype).eps * size)
 
     def starts_of_distinct_points(self) -> Indices:
-        return _run_starts(self.points)
+        return _run_starts(self.elements)
+
+    def at_each_point(self, function: Callable[[Floats], Floats]) -> Floats:
+        """A function of the points that gives equal points equal results, which BLAS need not."""
+        starts = self.starts_of_distinct_points()
+        return function(self.points[starts]).repeat(np.diff(starts, append=len(self.rows)), axis=0)
 
 
 def read_samples(
-    x: Any, y: Any, gradients: Any, weights: Any = None, *, concave: bool, dtype: np.dtype
+    x: Any,
+    y: Any,
+    gradients: Any,
+    weights: Any = None,
+    *,
+    concave: bool,
+    dtype: np.dtype,
+    space: Any = None,
 ) -> Samples:
     x, y = finite_array("x", x), finite_array("y", y)
     if x.ndim == 0 or y.shape not in ((len(x),), (len(x), 1)):
@@ -88,6 +151,7 @@ def read_samples(
         raise ValueError(
             f"x is empty, shaped {x.shape}, with y {y.shape}; pass at least one sample."
         )
+    space = read_space(space, x.shape[1:])
     weights = np.ones(len(x)) if weights is None else _read_weights(weights, len(x))
     used = np.flatnonzero(weights)
     points, values = x.reshape(len(x), -1), y.reshape(-1, 1)
@@ -96,7 +160,7 @@ def read_samples(
 
     table = np.hstack([points, values])
     if gradients is not None:
-        gradients = read_slopes("gradients", gradients, x.shape[1:])
+        gradients = read_slopes("gradients", gradients, x.shape[1:], space)
         if len(gradients) != len(x):
             raise ValueError(
                 f"gradients has {len(gradients)} rows and x {len(x)}; they must match."
@@ -108,20 +172,34 @@ def read_samples(
 
     sign = -1 if concave else 1
     origin, offset = (a.mean(0).astype(dtype).astype(np.float64) for a in (points, values))
+    magnitudes = abs(space._matrix)
     return Samples(
-        points=points - origin,
+        elements=points,
+        points=space._place(points - origin),
         values=sign * (values - offset)[:, 0],
-        gradients=None if gradients is None else sign * gradients[rows],
+        partials=None if gradients is None else sign * gradients[rows],
         rows=rows,
         weights=np.bincount(places, weights[used]).astype(np.float64),
         origin=origin.reshape(x.shape[1:]),
         offset=float(offset[0]),
         concave=bool(concave),
         dtype=dtype,
-        point_step=rounding_step(points),
+        point_step=magnitudes @ rounding_step(points),
+        point_size=magnitudes @ np.abs(points).max(0),
+        space=space,
         value_step=float(rounding_step(values)[0]),
         gradient_step=np.zeros_like(origin) if gradients is None else rounding_step(gradients),
     )
+
+
+def warn_if_independent(samples: Samples) -> None:
+    count = len(samples.starts_of_distinct_points())
+    if count <= samples.points.shape[1] + 1 and count <= samples.hull.rank + 1:
+        warnings.warn(
+            "The points are affinely independent, so any values look convex and the samples show "
+            "no curvature. That takes more samples than dimensions.",
+            stacklevel=3,
+        )
 
 
 def _read_weights(weights: Any, count: int) -> Floats:
@@ -135,7 +213,9 @@ def _read_weights(weights: Any, count: int) -> Floats:
     return weights.ravel()
 
 
-def read_slopes(name: str, slopes: Any, element_shape: tuple[int, ...]) -> Floats:
+def read_slopes(
+    name: str, slopes: Any, element_shape: tuple[int, ...], space: Space | None = None
+) -> Floats:
     """One flat row for each slope. Each may be shaped like an element, or be flat already."""
     array = finite_array(name, slopes)
     size = int(np.prod(element_shape))
@@ -144,7 +224,15 @@ def read_slopes(name: str, slopes: Any, element_shape: tuple[int, ...]) -> Float
         raise ValueError(
             f"{name} is shaped {array.shape}, but the rows of x are shaped {element_shape}."
         )
-    return array.reshape(-1, size)
+    array = array.reshape(-1, size)
+    if space is not None and space._is_singular:
+        unseen = np.linalg.norm(array - space._lift(array) @ space._matrix, axis=1)
+        if unseen.max() > 1e-4 * np.linalg.norm(array, axis=1).max():
+            raise ValueError(
+                f"Row {unseen.argmax()} of {name} has a slope along an element of length zero, so "
+                "no Lipschitz function on this space has it. Remove that part, or change the space."
+            )
+    return array
 
 
 def distinct_rows(table: Floats) -> tuple[Indices, Indices]:

@@ -1,14 +1,17 @@
 """The slopes that a user allows: a box, a ball, or both."""
 
-from dataclasses import dataclass
+import functools
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 from numpy.typing import ArrayLike
+from scipy.optimize import lsq_linear
 
+from cnfjax.arguments import positive_number, real_array
 from cnfjax.arrays import Floats
-from cnfjax.data.arguments import positive_number, real_array
-from cnfjax.models import norm_rounding
+from cnfjax.numerics import norm_rounding
+from cnfjax.spaces import Euclidean, Space
 
 SlopeBounds = tuple[ArrayLike | None, ArrayLike | None]
 
@@ -18,62 +21,111 @@ _ROOM = 1e-4
 
 @dataclass(frozen=True)
 class Shape:
-    """`low` and `high` bound the flat slopes of `Samples.values`, so they include its sign."""
+    """Slopes are those of `Samples.values`, so they include its sign, and are in coordinates.
+
+    `low` and `high` bound their partial derivatives, which are by the entries of an element.
+    """
 
     low: Floats
     high: Floats
     lipschitz: float | None
+    space: Space
+
+    @classmethod
+    def ball(cls, dim: int, lipschitz: float | None) -> "Shape":
+        return cls(np.full(dim, -np.inf), np.full(dim, np.inf), lipschitz, Euclidean(dim))
 
     @property
     def bounded(self) -> np.ndarray:
         """Which entries have a bound."""
         return np.isfinite(self.low) | np.isfinite(self.high)
 
-    @property
+    @functools.cached_property
     def flattest(self) -> Floats:
-        return np.clip(0.0, self.low, self.high)
+        partials = np.clip(0.0, self.low, self.high)
+        if partials.any() and not self.space._is_diagonal:
+            lifts, unit = self.space._lift(np.eye(len(partials))).T, np.abs(partials).max()
+            box = self.low / unit, np.nextafter(self.high / unit, np.inf)
+            found = lsq_linear(lifts / np.abs(lifts).max(), 0 * partials, box, "bvls")
+            partials = (unit * found.x).clip(self.low, self.high)
+        return self.space._lift(partials[None])[0]
+
+    @property
+    def longest(self) -> float:
+        """A bound on the length of an allowed slope."""
+        corner = np.maximum(-self.low, self.high)
+        if self.space._is_singular and self.space._is_diagonal:
+            corner = np.where(self.space._matrix.diagonal() > 0, corner, 0)
+        if np.isinf(corner).any():
+            return self.lipschitz or np.inf
+        sides = corner[None] if self.space._is_diagonal else np.diag(corner)
+        length = float(np.linalg.norm(np.abs(self.space._lift(sides)).sum(0)))
+        return min(length, self.lipschitz or np.inf)
+
+    def partials(self, slopes: Floats) -> Floats:
+        return slopes if isinstance(self.space, Euclidean) else slopes @ self.space._matrix
 
     def nearest(self, slopes: Floats) -> Floats:
-        """The projection on the allowed set, which scales a slope down and then clips it."""
-        clipped = slopes.clip(self.low, self.high)
+        """Scale each slope down and clip it. In a diagonal space that is the projection."""
+        clipped = self._clipped(slopes)
         if self.lipschitz is None:
             return clipped
         too_long = np.linalg.norm(clipped, axis=1) > self.lipschitz
-        slopes = slopes[too_long]
-        fits = self.lipschitz / np.linalg.norm(slopes, axis=1, keepdims=True)
+        base = 0.0 if self.space._is_diagonal else self.flattest
+        steps = slopes[too_long] - base
+        fits = self.lipschitz / np.linalg.norm(steps, axis=1, keepdims=True)
         if self.bounded.any():
             fits, fails = np.zeros_like(fits), np.ones_like(fits)
             for _ in range(60):
                 middle = (fits + fails) / 2
-                trial = (middle * slopes).clip(self.low, self.high)
+                trial = self._clipped(base + middle * steps)
                 inside = np.linalg.norm(trial, axis=1, keepdims=True) <= self.lipschitz
                 fits, fails = np.where(inside, middle, fits), np.where(inside, fails, middle)
-        clipped[too_long] = (fits * slopes).clip(self.low, self.high)
+        clipped[too_long] = self._clipped(base + fits * steps)
         return clipped
+
+    def narrowed(self, sizes: Floats, dtype: np.dtype) -> "Shape":
+        """With room for rounding, between coordinates of these sizes and partial derivatives."""
+        if isinstance(self.space, Euclidean) or not self.bounded.any():
+            return self
+        margin = 8 * float(np.finfo(dtype).eps) * (sizes @ abs(self.space._matrix))
+        margin = np.minimum(margin, (self.high - self.low) / 2)
+        low = self.low + margin
+        return replace(self, low=low, high=np.maximum(self.high - margin, low))
 
     def rounded(self, slopes: Floats, dtype: np.dtype) -> Floats:
         """The nearest allowed slopes that `dtype` holds exactly."""
         # Far enough inside the ball that `lipschitz_bound`, which rounds up, is inside it too.
         margin = 1 + 2.5 * norm_rounding(slopes.shape[1], dtype)
         radius = None if self.lipschitz is None else self.lipschitz / margin
-        slopes = Shape(self.low, self.high, radius).nearest(slopes)
+        inner = replace(self.narrowed(np.abs(slopes).max(0), dtype), lipschitz=radius)
+        slopes = inner.nearest(slopes)
         if (steepest := np.abs(slopes).max()) > np.finfo(dtype).max:
             raise ValueError(
                 f"A slope of {steepest:.3g} is beyond {dtype}. Change the units of x or y."
             )
         held = slopes.astype(dtype)
-        # Bounds with no such number between them keep the nearest one.
-        up, down = (np.nextafter(held, dtype.type(end)) for end in (np.inf, -np.inf))
-        held = np.where((held < self.low) & (up <= self.high), up, held)
-        return np.where((held > self.high) & (down >= self.low), down, held).astype(np.float64)
+        if isinstance(self.space, Euclidean):
+            # Bounds with no such number between them keep the nearest one.
+            up, down = (np.nextafter(held, dtype.type(end)) for end in (np.inf, -np.inf))
+            held = np.where((held < self.low) & (up <= self.high), up, held)
+            held = np.where((held > self.high) & (down >= self.low), down, held)
+        return held.astype(np.float64)
+
+    def _clipped(self, slopes: Floats) -> Floats:
+        if not self.bounded.any():
+            return slopes.copy()
+        return self.space._lift(self.partials(slopes).clip(self.low, self.high))
 
 
 def read_shape(
-    element: tuple[int, ...], lipschitz: Any, monotone: Any, slope_bounds: Any, concave: bool
+    space: Space, lipschitz: Any, monotone: Any, slope_bounds: Any, concave: bool
 ) -> Shape:
     lipschitz = None if lipschitz is None else positive_number("lipschitz", lipschitz)
-    low, high = _read_box(element, monotone, slope_bounds)
-    shape = Shape(-high, -low, lipschitz) if concave else Shape(low, high, lipschitz)
+    low, high = _read_box(space.element_shape, monotone, slope_bounds)
+    if space._is_singular:
+        low, high = _on_seen_entries(space, low, high)
+    shape = Shape(-high, -low, lipschitz, space) if concave else Shape(low, high, lipschitz, space)
     least = float(np.linalg.norm(shape.flattest))
     if lipschitz is not None and least > (1 - _ROOM) * lipschitz:
         raise ValueError(
@@ -81,6 +133,22 @@ def read_shape(
             f"the bounds has length {least:.6g}. Raise lipschitz above that, or widen the bounds."
         )
     return shape
+
+
+def _on_seen_entries(space: Space, low: Floats, high: Floats) -> tuple[Floats, Floats]:
+    """A model's slope is zero along an element of length zero, whatever its bounds."""
+    if not space._is_diagonal and np.isfinite([low, high]).any():
+        raise ValueError(
+            "monotone and slope_bounds need a space whose matrix is not singular, and this one is, "
+            "to within rounding. Add a small multiple of the identity, or use fewer centers."
+        )
+    is_unseen = space._matrix.diagonal() == 0
+    if (clash := is_unseen & ((low > 0) | (high < 0))).any():
+        raise ValueError(
+            f"slope_bounds rules out 0 in entry {clash.argmax()}, which has a weight of zero, so "
+            "a model cannot depend on it. Change one of them."
+        )
+    return np.where(is_unseen, -np.inf, low), np.where(is_unseen, np.inf, high)
 
 
 def _read_box(element: tuple[int, ...], monotone: Any, slope_bounds: Any) -> tuple[Floats, Floats]:

@@ -6,12 +6,11 @@ from typing import NamedTuple
 import numpy as np
 
 from cnfjax.arrays import Floats
+from cnfjax.data.across import widen
 from cnfjax.data.samples import Samples
 from cnfjax.data.shapes import Shape
-from cnfjax.data.whitening import whiten, widen
 
 _MAX_AXES = 512
-_MAX_WORK = 2**40
 
 
 class Standard(NamedTuple):
@@ -37,12 +36,7 @@ class Standard(NamedTuple):
 def standardise(samples: Samples, shape: Shape) -> Standard:
     """With a box, the coordinates include the directions across the hull that it needs."""
     count, dim = samples.points.shape
-    if count * dim * min(count, dim) > _MAX_WORK:
-        raise ValueError(
-            f"x has {count:,} distinct rows of {dim:,} numbers, too many to find their principal "
-            f"axes: N * d * min(N, d) may be {_MAX_WORK:.2g}. Pass fewer rows, or fewer columns."
-        )
-    hull = whiten(samples)
+    hull = samples.hull
     variances = np.square(hull.standard.scales)
     is_boxed = shape.bounded.any()
     if is_boxed and min(hull.rank + shape.bounded.sum(), dim) > _MAX_AXES:

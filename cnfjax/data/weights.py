@@ -8,7 +8,7 @@ import numpy as np
 from jax import Array
 from numpy.typing import ArrayLike
 
-from cnfjax.data.arguments import finite_array
+from cnfjax.arguments import finite_array
 from cnfjax.models import CNF, Layer
 from cnfjax.models.partitions import group_count, read_groups, unit_count
 

@@ -1,21 +1,18 @@
 """Uncorrelated, unit-variance coordinates for the affine hull of the samples."""
 
-import warnings
+from collections.abc import Iterator
 from typing import NamedTuple
 
 import numpy as np
-from scipy.linalg import block_diag
 
 from cnfjax.arrays import Floats
-from cnfjax.data.samples import Samples
-from cnfjax.data.shapes import Shape
-from cnfjax.solvers.subgradient import Walls
 
 # A column this small beside the largest is what is left of a zero, such as sin(pi).
 _NEGLIGIBLE = 1e-14
 # When slopes are compared by length, no column counts as more than this many times wider than
 # the narrowest: double precision could not weigh the two against each other.
 _MAX_SCALE_RATIO = 1e9
+_MAX_WORK = 2**40
 
 
 class Metric(NamedTuple):
@@ -52,17 +49,26 @@ class Whitening(NamedTuple):
     standard: Metric
     rank: int
 
+    def axes(self) -> Floats:
+        """Orthonormal rows that span the same as `to_user`."""
+        return np.linalg.qr(self.to_user.T).Q.T
 
-def whiten(samples: Samples) -> Whitening:
-    """Directions in which the samples vary by no more than their rounding are left out."""
-    centred = samples.points - samples.points.mean(0)
+
+def whiten(points: Floats, steps: Floats) -> Whitening:
+    """Directions in which the samples vary by no more than their rounding `steps` are left out."""
+    centred = points - points.mean(0)
     spread = centred.std(0)
-    varies = spread > np.maximum(2 * samples.point_step, _NEGLIGIBLE * spread.max())
+    varies = spread > np.maximum(2 * steps, _NEGLIGIBLE * spread.max())
     spread = spread[varies]
     standard = centred[:, varies] / spread / np.sqrt(len(centred))
-    _, strengths, axes = np.linalg.svd(standard, full_matrices=False)
-    noise = np.sqrt(axes**2 @ (samples.point_step[varies] / spread) ** 2)
-    kept = strengths > np.maximum(noise, 1e-13 * strengths.max(initial=0))
+    # With more columns than rows, the errors of many columns pile up along each axis.
+    variances = np.square(steps[varies] / spread) * max(1, len(spread) / len(points))
+    for strengths, axes in principal_axes(standard):
+        kept = strengths > np.maximum(
+            np.sqrt(axes**2 @ variances), 1e-13 * strengths.max(initial=0)
+        )
+        if kept.sum() + 8 <= len(kept):
+            break
 
     capped = np.minimum(spread, _MAX_SCALE_RATIO * spread.min(initial=np.inf))
     factor = strengths[kept, None] * axes[kept] * capped
@@ -74,43 +80,19 @@ def whiten(samples: Samples) -> Whitening:
     return Whitening(centred @ to_user.T, to_user, user, scaled, len(scales))
 
 
-def widen(hull: Whitening, samples: Samples, shape: Shape) -> tuple[Whitening, Walls]:
-    """Add the directions across the hull that a slope may need in order to stay in its box.
-
-    They change nothing at the samples. Without them, (1, 0) on a simplex would be (0.5, -0.5).
-    """
-    widths = np.ptp(samples.points, axis=0)
-    varies = hull.to_user.any(0)
-    widths = np.where(varies, widths, widths[varies].min() if varies.any() else 1.0)
-    entries = np.flatnonzero(shape.bounded)
-    if hull.rank < len(widths) and len(entries):
-        basis = np.linalg.qr(hull.to_user.T).Q
-        across = -basis[entries] @ basis.T
-        across[np.arange(len(entries)), entries] += 1
-        _, strengths, axes = np.linalg.svd(across, full_matrices=False)
-        axes = axes[strengths > 1e-10][: len(widths) - hull.rank]
-        scales, extra = np.linalg.norm(axes * widths, axis=1), np.eye(len(axes))
-        hull = Whitening(
-            np.pad(hull.points, ((0, 0), (0, len(axes)))),
-            np.vstack([hull.to_user, axes / scales[:, None]]),
-            Metric(block_diag(hull.user.axes, extra), np.append(hull.user.scales, scales)),
-            Metric(
-                block_diag(hull.standard.axes, extra), np.append(hull.standard.scales, extra.sum(0))
-            ),
-            hull.rank,
+def principal_axes(matrix: Floats) -> Iterator[tuple[Floats, Floats]]:
+    """Ever more singular values and their rows, and at last all. Stop once they are enough."""
+    count, dim = matrix.shape
+    is_affordable = count * dim * min(count, dim) <= _MAX_WORK
+    for size in (32, 128, 512)[: 3 if is_affordable else 2]:
+        if 6 * size <= min(count, dim):
+            span = np.linalg.qr(matrix @ np.random.default_rng(0).normal(size=(dim, size))).Q
+            span = np.linalg.qr(matrix @ np.linalg.qr(matrix.T @ span).Q).Q
+            yield np.linalg.svd(span.T @ matrix, full_matrices=False)[1:]
+    if not is_affordable:
+        raise ValueError(
+            f"x has {count:,} distinct rows of {dim:,} numbers, too many to find their principal "
+            f"axes: N * d * min(N, d) may be {_MAX_WORK:.2g}. Pass fewer rows or columns, or an "
+            "alpha that about 100 axes can meet."
         )
-    # On this scale, crossing every wall by some amount moves a plane by less than that amount.
-    normals = (hull.to_user * widths)[:, entries] * len(entries)
-    limits = np.concatenate([(side * widths)[entries] for side in (shape.high, -shape.low)])
-    exists = np.isfinite(limits)
-    return hull, Walls(np.hstack([normals, -normals])[:, exists], len(entries) * limits[exists])
-
-
-def warn_if_independent(samples: Samples) -> None:
-    count = len(samples.starts_of_distinct_points())
-    if count <= samples.points.shape[1] + 1 and count <= whiten(samples).rank + 1:
-        warnings.warn(
-            "The points are affinely independent, so any values look convex and the samples show "
-            "no curvature. That takes more samples than dimensions.",
-            stacklevel=3,
-        )
+    yield np.linalg.svd(matrix, full_matrices=False)[1:]

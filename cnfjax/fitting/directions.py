@@ -3,15 +3,14 @@
 import contextlib
 from typing import NamedTuple
 
-import jax.numpy as jnp
 import numpy as np
 
 from cnfjax.arrays import Floats, Indices
 from cnfjax.data import refusals
+from cnfjax.data.across import widen
 from cnfjax.data.exact import check_repeated_points, check_slopes
 from cnfjax.data.samples import Samples, distinct_rows
 from cnfjax.data.shapes import Shape
-from cnfjax.data.whitening import whiten, widen
 from cnfjax.fitting.gradients import estimate_gradients
 from cnfjax.fitting.slopes import Subgradients, shrink_into_ball
 from cnfjax.host.tables import Tables
@@ -19,6 +18,8 @@ from cnfjax.models import Functional, MaxAffine
 
 # Without gradients every sample is compared with every other. The limit is on N^2 (d + 8).
 _MAX_WORK = 2**39
+# With no stated constant, the slope across V_d may be this many times a typical one along it.
+_UNSEEN_STEEPNESS = 8
 
 
 class Request(NamedTuple):
@@ -34,18 +35,13 @@ class Planes(NamedTuple):
     lipschitz: float  # the stated one, or else the smallest that the data allows
 
     def model(self, samples: Samples) -> Functional:
-        return Functional(
-            MaxAffine(jnp.asarray(self.slopes), jnp.asarray(self.intercepts)),
-            origin=jnp.asarray(samples.origin),
-            offset=jnp.asarray(samples.offset, samples.dtype),
-            concave=samples.concave,
-        )
+        return samples.model(MaxAffine(self.slopes, self.intercepts))
 
 
-def from_gradients(request: Request, gradients: Floats) -> Planes:
-    samples = request.samples
-    longest = check_slopes("gradients", gradients, samples.rows, samples, request.shape)
-    slack = samples.data_rounding(gradients) + request.allowance
+def from_gradients(request: Request, partials: Floats) -> Planes:
+    samples, gradients = request.samples, request.samples.slopes(partials)
+    longest = check_slopes("gradients", partials, samples.rows, samples, request.shape)
+    slack = samples.data_rounding(gradients) + request.allowance + 2 * longest * samples.residual
     check_repeated_points(samples, slack)
     slopes, own = _model_slopes(request, gradients)
     intercepts, touched = _intercepts(request, slopes)
@@ -64,6 +60,7 @@ def from_values(request: Request, directions: Floats | None) -> Planes:
         check_slopes(
             "directions", directions, np.arange(len(directions)), request.samples, request.shape
         )
+        directions = request.samples.slopes(directions)
     subgradients, lipschitz = _subgradients(request)
     return planes_of(request, subgradients if directions is None else directions, lipschitz)
 
@@ -76,7 +73,7 @@ def planes_of(request: Request, directions: Floats, lipschitz: float) -> Planes:
 def _subgradients(request: Request) -> tuple[Floats, float]:
     samples, shape, allowance, tables = request
     _check_size(samples)
-    hull = whiten(samples)
+    hull = samples.hull
     if hull.rank == 0:
         flat = shape.flattest[None]
         check_repeated_points(samples, samples.data_rounding(flat) + allowance)
@@ -99,10 +96,15 @@ def _subgradients(request: Request) -> tuple[Floats, float]:
         samples.data_rounding(shrink_into_ball(estimates, hull.standard, length) @ hull.to_user)
         for length in (2 * spread, 1e3 * spread)
     )
-    if steep + allowance > 2 * ordinary:
+    # Projected points can break convexity by 2 L residual. Needless slack would lower the planes.
+    typical = np.median(hull.user.lengths(estimates))
+    blur = 2 * samples.residual * (shape.lipschitz or _UNSEEN_STEEPNESS * typical)
+    attempts = [(ordinary, 0.0)] if steep + allowance + blur > 2 * ordinary else []
+    attempts += [(steep, allowance + b) for b in blur / 3.0 ** np.arange(6, 0, -1) if b > steep]
+    for attempt in attempts:
         with contextlib.suppress(refusals.Contradiction):
-            return choose(ordinary, 0)
-    return choose(steep, allowance)
+            return choose(*attempt)
+    return choose(steep, allowance + blur)
 
 
 def _model_slopes(request: Request, directions: Floats) -> tuple[Floats, Indices]:

@@ -4,7 +4,7 @@ import functools
 import math
 import warnings
 from collections.abc import Callable
-from typing import Any, Literal
+from typing import Literal
 
 import jax
 import jax.numpy as jnp
@@ -13,12 +13,12 @@ import optax
 from jax import Array
 from numpy.typing import ArrayLike
 
+from cnfjax.arguments import positive_integer
 from cnfjax.certify.steepest import lipschitz_lower_bound
-from cnfjax.data.arguments import positive_integer
-from cnfjax.data.samples import Samples, read_samples
+from cnfjax.data.samples import Samples, read_samples, warn_if_independent
 from cnfjax.data.shapes import Shape, SlopeBounds, read_shape
 from cnfjax.data.standard import Standard, standardise
-from cnfjax.data.whitening import warn_if_independent
+from cnfjax.data.subspace import confine, extent
 from cnfjax.fitting.curvature import warn_if_bent_wrongly
 from cnfjax.fitting.report import FitReport, History
 from cnfjax.fitting.training.objective import Loss, objective_of
@@ -28,8 +28,9 @@ from cnfjax.host.progress import tracker
 from cnfjax.host.tables import Tables
 from cnfjax.models import Change, Core, Functional, Model, Params, init, lipschitz_bound
 from cnfjax.models.base import require_model
-from cnfjax.models.conversions import unwrap
 from cnfjax.models.params import unconstrain
+from cnfjax.models.parts import unwrap
+from cnfjax.spaces import Space
 
 Architecture = Callable[[Array, int], Params]
 
@@ -43,6 +44,8 @@ def fit(
     key: Array | None = None,
     gradients: ArrayLike | None = None,
     weights: ArrayLike | None = None,
+    space: Space | None = None,
+    alpha: float | None = None,
     lipschitz: float | None = None,
     monotone: ArrayLike | None = None,
     slope_bounds: SlopeBounds | None = None,
@@ -66,7 +69,10 @@ def fit(
         key: A JAX random key; a fixed one by default. The same key gives the same model.
         gradients: A gradient at each point, shaped like `x`, to be fitted too.
         weights: How much each row counts. Zero leaves it out.
-        lipschitz: A hard bound on the model's Lipschitz constant, in the Euclidean norm.
+        space: The Hilbert space of the rows of `x`, from `cnfjax.spaces`; Euclidean by default.
+        alpha: Use the fewest principal axes that come within this distance of every sample. By
+            default, all that the samples span.
+        lipschitz: A hard bound on the model's Lipschitz constant, in that space.
         monotone: +1 for increasing, -1 for decreasing, 0 for free; one for all entries or each.
         slope_bounds: `(low, high)` for the partial derivatives; each one number, one for each
             entry, or None.
@@ -95,8 +101,9 @@ def fit(
     steps = None if steps is None else positive_integer("steps", steps)
     rng = _generator(key)
     dtype = np.dtype(jnp.result_type(float))
-    samples = read_samples(x, y, gradients, weights, concave=concave, dtype=dtype)
-    shape = read_shape(samples.origin.shape, lipschitz, monotone, slope_bounds, concave)
+    samples = read_samples(x, y, gradients, weights, concave=concave, dtype=dtype, space=space)
+    shape = read_shape(samples.space, lipschitz, monotone, slope_bounds, concave)
+    samples, shape = confine(samples, shape, alpha)
     standard, track = standardise(samples, shape), tracker(progress)
     warn_if_independent(samples)
 
@@ -116,7 +123,7 @@ def fit(
         trained = workshop.ensemble()
 
     model, bound = _in_user_coordinates(trained.core, samples, standard, shape)
-    predicted = Tables("auto", track).values(model, samples.points + samples.origin.ravel())
+    predicted = Tables("auto", track).values(model, samples.elements)
     residuals = samples.values - samples.sign * (predicted - samples.offset)
     warn_if_bent_wrongly(samples, standard, residuals)
     return model, _report(workshop, trained, model, bound, residuals)
@@ -146,8 +153,9 @@ def _built(architecture: Architecture, rng: np.random.Generator, dim: int) -> Pa
 
 def _in_standard_coordinates(start: Model, samples: Samples, standard: Standard) -> Params:
     require_model(start, "start")
-    core, origin, offset, concave = unwrap(start)
-    if origin.size != samples.origin.size:
+    parts = unwrap(start)
+    concave = parts.concave
+    if parts.origin.size != samples.origin.size:
         raise ValueError(
             f"start takes elements shaped {start.element_shape}, but the rows of x are shaped "
             f"{samples.origin.shape}."
@@ -155,23 +163,26 @@ def _in_standard_coordinates(start: Model, samples: Samples, standard: Standard)
     if concave != samples.concave:
         raise ValueError(f"start is {'concave' if concave else 'convex'}; pass concave={concave}.")
     gain = 1 / (standard.gain or 1)
+    parts = parts.trainable().in_entries()
+    core = parts.changed(
+        lambda partials: gain * samples.slopes(partials) @ standard.decoder.T,
+        gain,
+        samples.origin.ravel() - parts.origin,
+    ).core
     with jax.enable_x64(True):
-        change = _substitution(standard.decoder, gain, samples.origin.ravel() - origin)
-        core = _cast(core, np.float64)._changed(change)
-        return unconstrain(core._raised(gain * samples.sign * (offset - samples.offset)))
+        return unconstrain(core._raised(gain * samples.sign * (parts.offset - samples.offset)))
 
 
 def _in_user_coordinates(
     core: Core, samples: Samples, standard: Standard, shape: Shape
 ) -> tuple[Functional, float]:
     """The model and its Lipschitz bound."""
-    origin, offset = _cast((samples.origin, samples.offset), samples.dtype)
-    core = jax.tree.map(np.float64, core)._changed(_substitution(standard.encoder, standard.gain))
+    change = Change(lambda slopes: standard.gain * slopes @ standard.encoder.T, standard.gain)
+    core = jax.tree.map(np.float64, core)._changed(change)
     while True:
         with jax.enable_x64(True):
             core = into_box(core, shape, samples.dtype) if shape.bounded.any() else core
-        placed = _cast(core, samples.dtype)
-        model = Functional(placed, origin=origin, offset=offset, concave=samples.concave)
+        model = samples.model(core)
         bound = float(lipschitz_bound(model))
         if shape.lipschitz is None or not bound > shape.lipschitz:
             return model, bound
@@ -179,15 +190,6 @@ def _in_user_coordinates(
         toward = (shape.flattest, np.linalg.norm(shape.flattest)) if shape.bounded.any() else ()
         with jax.enable_x64(True):
             core = flattened(core, bound, shape.lipschitz * (1 - 1e-6), *toward)
-
-
-def _substitution(matrix: Any, gain: float, shift: Any = None) -> Change:
-    """To `z -> gain * f(z @ matrix + shift)`."""
-    return Change(lambda slopes: gain * slopes @ matrix.T, gain, shift)
-
-
-def _cast(tree: Any, dtype: Any) -> Any:
-    return jax.tree.map(lambda leaf: jax.device_put(np.asarray(leaf, dtype)), tree)
 
 
 def _report(
@@ -215,5 +217,6 @@ def _report(
         converged=bool(not blew_up and (levelled_off or is_close)),
         history=History(steps.astype(np.intp), gain * training, gain * held_out),
         distinct_samples=len(samples.rows),
+        **extent(samples),
         networks=len(trained.runs),
     )

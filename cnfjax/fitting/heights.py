@@ -5,9 +5,9 @@ from typing import NamedTuple
 import numpy as np
 
 from cnfjax.arrays import Floats
+from cnfjax.data.across import widen
 from cnfjax.data.samples import Samples
 from cnfjax.data.shapes import Shape
-from cnfjax.data.whitening import whiten, widen
 from cnfjax.host.progress import Track
 from cnfjax.solvers.regression import solve
 from cnfjax.solvers.regression.neighbours import neighbour_count
@@ -44,7 +44,7 @@ class Regression:
         self.owners = np.repeat(np.arange(len(firsts)), np.diff(firsts, append=len(samples.rows)))
         sides = int(np.isfinite([shape.low, shape.high]).sum())
         _check_size(len(firsts), int(shape.bounded.sum()), sides)
-        hull = whiten(samples)
+        hull = samples.hull
         _check_size(len(firsts), min(hull.rank + sides, len(shape.low)), sides)
         self.hull, self.walls = widen(hull._replace(points=hull.points[firsts]), samples, shape)
         self.centre = np.average(samples.values, weights=samples.weights)

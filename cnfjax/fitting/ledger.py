@@ -6,8 +6,8 @@ from typing import Any
 
 import numpy as np
 
+from cnfjax.arguments import finite_array
 from cnfjax.arrays import Floats
-from cnfjax.data.arguments import finite_array
 from cnfjax.data.samples import read_samples, read_slopes
 
 Oracle = Callable[[Floats], Any]

@@ -5,8 +5,8 @@ import math
 import numpy as np
 from numpy.typing import ArrayLike
 
+from cnfjax.arguments import finite_array, positive_integer, positive_number
 from cnfjax.arrays import Floats, Indices
-from cnfjax.data.arguments import finite_array, positive_integer, positive_number
 
 _MAX_NUMBERS = 2**26  # 512 MiB; making them takes about three times that
 

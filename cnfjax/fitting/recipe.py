@@ -4,7 +4,7 @@ import math
 from dataclasses import dataclass
 from fractions import Fraction
 
-from cnfjax.data.arguments import positive_integer, positive_number
+from cnfjax.arguments import positive_integer, positive_number
 
 
 @dataclass(frozen=True, kw_only=True)

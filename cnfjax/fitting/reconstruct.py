@@ -4,13 +4,14 @@ import warnings
 
 import jax.numpy as jnp
 import numpy as np
+from jax.sharding import Mesh
 from numpy.typing import ArrayLike
 
+from cnfjax.arguments import positive_number
 from cnfjax.data import refusals
-from cnfjax.data.arguments import positive_number
-from cnfjax.data.samples import read_samples, read_slopes
+from cnfjax.data.samples import read_samples, read_slopes, warn_if_independent
 from cnfjax.data.shapes import SlopeBounds, read_shape
-from cnfjax.data.whitening import warn_if_independent
+from cnfjax.data.subspace import confine, extent
 from cnfjax.fitting.directions import Planes, Request, from_gradients, from_values
 from cnfjax.fitting.report import ReconstructionReport
 from cnfjax.fitting.thinning import few_planes
@@ -18,6 +19,7 @@ from cnfjax.host.progress import tracker
 from cnfjax.host.tables import Tables
 from cnfjax.kernel import Implementation, search_named
 from cnfjax.models import Functional, lipschitz_bound
+from cnfjax.spaces import Space
 
 
 def reconstruct(
@@ -27,11 +29,14 @@ def reconstruct(
     gradients: ArrayLike | None = None,
     directions: ArrayLike | None = None,
     tolerance: float | None = None,
+    space: Space | None = None,
+    alpha: float | None = None,
     lipschitz: float | None = None,
     monotone: ArrayLike | None = None,
     slope_bounds: SlopeBounds | None = None,
     concave: bool = False,
     implementation: Implementation = "auto",
+    mesh: Mesh | None = None,
     progress: bool = True,
 ) -> tuple[Functional, ReconstructionReport]:
     """A convex, Lipschitz function through exact samples: formula (3.1), one direction a sample.
@@ -47,12 +52,16 @@ def reconstruct(
             the samples (above, if concave) and need not touch them all.
         tolerance: Keep as few planes as a search can find while every sample stays within this
             absolute error, on either side. Data that is off by less than this is accepted.
-        lipschitz: A bound on the model's Lipschitz constant, in the Euclidean norm, everywhere.
+        space: The Hilbert space of the rows of `x`, from `cnfjax.spaces`; Euclidean by default.
+        alpha: Use the fewest principal axes that come within this distance of every sample. By
+            default, all that the samples span.
+        lipschitz: A bound on the model's Lipschitz constant, in that space, everywhere.
         monotone: +1 for increasing, -1 for decreasing, 0 for free; one for all entries or each.
         slope_bounds: `(low, high)` for the partial derivatives; each one number, one for each
             entry, or None.
         concave: Reconstruct a concave function.
         implementation: See `max_affine`. The work is in float64, which rules out `"gpu"`.
+        mesh: See `max_affine`. With `gradients`, the tables that it splits are most of the work.
         progress: Show a bar on standard error for stages that take over a second.
 
     Returns:
@@ -73,25 +82,39 @@ def reconstruct(
         raise ValueError("Pass gradients or directions, not both: each sets the model's slopes.")
     if tolerance is not None:
         tolerance = positive_number("tolerance", tolerance, or_zero=True)
-    samples = read_samples(x, y, gradients, concave=concave, dtype=np.dtype(jnp.result_type(float)))
-    shape = read_shape(samples.origin.shape, lipschitz, monotone, slope_bounds, concave)
-    tables = Tables(implementation, tracker(progress))
+    samples = read_samples(
+        x, y, gradients, concave=concave, dtype=np.dtype(jnp.result_type(float)), space=space
+    )
+    shape = read_shape(samples.space, lipschitz, monotone, slope_bounds, concave)
+    samples, shape = confine(samples, shape, alpha, gradients is not None or directions is not None)
+    tables = Tables(implementation, tracker(progress), mesh)
 
     # Raising the planes by half of their widest gap halves the error, so a gap may be almost
     # twice the tolerance; the rest is left for rounding.
     request = Request(samples, shape, 1.99 * (tolerance or 0), tables)
-    if samples.gradients is not None:
-        planes = from_gradients(request, samples.gradients)
+    if samples.partials is not None:
+        planes = from_gradients(request, samples.partials)
     else:
         if directions is not None:
-            directions = samples.sign * read_slopes("directions", directions, samples.origin.shape)
-        planes = from_values(request, directions)
+            directions = samples.sign * read_slopes(
+                "directions", directions, samples.origin.shape, samples.space
+            )
+        try:
+            planes = from_values(request, directions)
+        except refusals.Contradiction as error:
+            if alpha is None or lipschitz is not None:
+                raise
+            raise ValueError(
+                f"{error} Or alpha drops too much: lower it, or pass lipschitz."
+            ) from None
     warn_if_independent(samples)
     if tolerance is not None:
         planes = _within_tolerance(request, planes, tolerance)
 
     model = planes.model(samples)
-    asked = np.inf if directions is not None and tolerance is None else tolerance
+    asked = (
+        np.inf if (directions is not None or alpha is not None) and tolerance is None else tolerance
+    )
     return model, _report(request, planes, model, asked)
 
 
@@ -115,7 +138,7 @@ def _report(
     request: Request, planes: Planes, model: Functional, tolerance: float | None
 ) -> ReconstructionReport:
     samples = request.samples
-    predictions = request.tables.values(model, samples.points + samples.origin.ravel())
+    predictions = request.tables.values(model, samples.elements)
     errors = np.abs(predictions - samples.offset - samples.sign * samples.values)
     data_rounding, spread = samples.data_rounding(planes.slopes), np.ptp(samples.values)
     rounding = 4 * data_rounding + samples.model_rounding(planes.slopes)
@@ -137,5 +160,6 @@ def _report(
         model_lipschitz=float(lipschitz_bound(model)),
         converged=converged,
         distinct_samples=len(samples.rows),
+        **extent(samples),
         planes=len(planes.slopes),
     )

@@ -8,10 +8,9 @@ import numpy as np
 from numpy.typing import ArrayLike
 from scipy.spatial.distance import cdist
 
+from cnfjax.arguments import finite_array, positive_integer, positive_number
 from cnfjax.arrays import Floats
-from cnfjax.certify.bounds import in_user_units
 from cnfjax.certify.interpolants import Interpolants
-from cnfjax.data.arguments import finite_array, positive_integer, positive_number
 from cnfjax.data.samples import Samples, read_samples
 from cnfjax.data.shapes import Shape, SlopeBounds, read_shape
 from cnfjax.fitting.directions import Planes, Request, from_gradients, from_values
@@ -20,6 +19,8 @@ from cnfjax.fitting.report import RefinementReport
 from cnfjax.host.progress import tracker
 from cnfjax.host.tables import Tables
 from cnfjax.models import Functional
+from cnfjax.spaces import Space
+from cnfjax.spaces.base import read_space
 
 _FIRST_BATCH = 32
 # Without a stated constant, the intervals assume this multiple of the least that the data needs.
@@ -33,6 +34,7 @@ def refine(
     budget: int,
     tolerance: float | None = None,
     samples: tuple[ArrayLike, ...] | None = None,
+    space: Space | None = None,
     lipschitz: float | None = None,
     monotone: ArrayLike | None = None,
     slope_bounds: SlopeBounds | None = None,
@@ -51,6 +53,7 @@ def refine(
         budget: The most calls to make. Earlier samples do not count.
         tolerance: Stop once the error on every candidate is at most this.
         samples: Earlier evaluations: `(x, y)`, `(x, y, gradients)`, or a report's `samples`.
+        space: The Hilbert space of the candidates, from `cnfjax.spaces`; Euclidean by default.
         lipschitz: A bound on the function's Lipschitz constant, which the model keeps too. Without
             it or finite `slope_bounds`, the error is estimated and not certified.
         monotone: +1 for increasing, -1 for decreasing, 0 for free; one for all entries or each.
@@ -81,7 +84,13 @@ def refine(
     candidates = finite_array("candidates", candidates)
     if candidates.ndim == 0 or candidates.size == 0:
         raise ValueError(f"candidates is shaped {candidates.shape}; pass one point a row.")
-    shape = read_shape(candidates.shape[1:], lipschitz, monotone, slope_bounds, concave)
+    shape = read_shape(
+        read_space(space, candidates.shape[1:], "candidates"),
+        lipschitz,
+        monotone,
+        slope_bounds,
+        concave,
+    )
     ledger = Ledger(candidates.shape[1:], samples)
     search = _Search(candidates, ledger, shape, concave)
     failure: BaseException | None = None
@@ -123,8 +132,7 @@ class _Search:
     def __init__(self, candidates: Floats, ledger: Ledger, shape: Shape, concave: bool) -> None:
         self.points, self.ledger = candidates.reshape(len(candidates), -1), ledger
         self.shape, self.concave, self.tables = shape, concave, Tables("auto", tracker(False))
-        corner = float(np.linalg.norm(np.maximum(-shape.low, shape.high)))
-        self.lipschitz = min(corner, shape.lipschitz or np.inf)
+        self.lipschitz, self.placed = shape.longest, shape.space._place(self.points)
         self.is_certified = self.lipschitz < np.inf
         self.lipschitz = self.lipschitz if self.is_certified else 0.0
         self.lower, self.upper = np.full((2, len(candidates)), [[-np.inf], [np.inf]])
@@ -134,12 +142,12 @@ class _Search:
         """None if no call is needed, or none could help."""
         x = self.ledger.samples[0].reshape(-1, self.points.shape[1])
         if len(x) == 0:
-            return int(np.square(self.points - self.points.mean(0)).sum(1).argmax())
+            return int(np.square(self.placed - self.placed.mean(0)).sum(1).argmax())
         family = self._family()
         chosen = self._widest(family)
         # A constant that is estimated from a few samples may be far too small, so spread out first.
         if not self.is_certified and len(x) < 2 * min(x.shape[1], 10) + 3:
-            chosen = int(cdist(self.points, x).min(1).argmax())
+            chosen = int(cdist(self.placed, self.shape.space._place(x)).min(1).argmax())
         elif self.widths[self.ledger.calls] <= max(tolerance, 8 * family.error):
             return None
         return None if (x == self.points[chosen]).all(1).any() else chosen
@@ -176,13 +184,15 @@ class _Search:
 
     def _samples(self, dtype: np.dtype) -> Samples:
         x, y, gradients = (*self.ledger.samples, None)[:3]
-        return read_samples(x, y, gradients, concave=self.concave, dtype=dtype)
+        return read_samples(
+            x, y, gradients, concave=self.concave, dtype=dtype, space=self.shape.space
+        )
 
     def _planes(self, samples: Samples, shape: Shape) -> Planes:
         request = Request(samples, shape, 2 * samples.value_rounding(self.lipschitz), self.tables)
-        if samples.gradients is None:
+        if samples.partials is None:
             return from_values(request, None)
-        return from_gradients(request, samples.gradients)
+        return from_gradients(request, samples.partials)
 
     def _family(self) -> Interpolants:
         samples = self._samples(np.dtype(np.float64))
@@ -197,10 +207,7 @@ class _Search:
         while is_stale[widest := int((self.upper - self.lower).argmax())]:
             rows = np.argsort(np.where(is_stale, self.lower - self.upper, np.inf), kind="stable")
             rows = rows[: min(batch, is_stale.sum())]
-            queries = self.points[rows] - family.samples.origin.ravel()
-            lower, upper = in_user_units(
-                family.samples, family.lower(queries), family.upper(queries)
-            )
+            lower, upper = family.interval(self.points[rows])
             self.lower[rows] = np.maximum(self.lower[rows], lower)
             self.upper[rows] = np.minimum(self.upper[rows], upper)
             is_stale[rows], batch = False, 4 * batch

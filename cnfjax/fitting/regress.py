@@ -8,11 +8,11 @@ import jax.numpy as jnp
 import numpy as np
 from numpy.typing import ArrayLike
 
-from cnfjax.data.arguments import positive_number
-from cnfjax.data.samples import read_samples
+from cnfjax.arguments import positive_number
+from cnfjax.data.samples import read_samples, warn_if_independent
 from cnfjax.data.shapes import SlopeBounds, read_shape
 from cnfjax.data.standard import standardise
-from cnfjax.data.whitening import warn_if_independent
+from cnfjax.data.subspace import confine, extent
 from cnfjax.fitting.curvature import warn_if_bent_wrongly
 from cnfjax.fitting.directions import Request, planes_of
 from cnfjax.fitting.gradients import estimate_gradients
@@ -23,6 +23,7 @@ from cnfjax.host.progress import tracker
 from cnfjax.host.tables import Tables
 from cnfjax.models import Functional, lipschitz_bound
 from cnfjax.solvers.regression.problem import Loss
+from cnfjax.spaces import Space
 
 
 def regress(
@@ -34,6 +35,8 @@ def regress(
     delta: float | None = None,
     quantile: float | None = None,
     ridge: float = 0.0,
+    space: Space | None = None,
+    alpha: float | None = None,
     lipschitz: float | None = None,
     monotone: ArrayLike | None = None,
     slope_bounds: SlopeBounds | None = None,
@@ -55,7 +58,10 @@ def regress(
         quantile: For the quantile loss, the share of the data to leave below; 0.5 by default.
         ridge: Pulls each sample's slope toward that of the best plane, which keeps the fit from
             following the noise at the edge of the data. It has no units; try 0.001 to 0.1.
-        lipschitz: A bound on the model's Lipschitz constant, everywhere.
+        space: The Hilbert space of the rows of `x`, from `cnfjax.spaces`; Euclidean by default.
+        alpha: Use the fewest principal axes that come within this distance of every sample. By
+            default, all that the samples span.
+        lipschitz: A bound on the model's Lipschitz constant, in that space, everywhere.
         monotone: +1 for increasing, -1 for decreasing, 0 for free; one for all entries or each.
         slope_bounds: `(low, high)` for the partial derivatives; each one number, one for each
             entry, or None.
@@ -78,8 +84,9 @@ def regress(
     delta, quantile = _read_loss(loss, delta, quantile)
     ridge = positive_number("ridge", ridge, or_zero=True)
     dtype = np.dtype(jnp.result_type(float))
-    samples = read_samples(x, y, None, weights, concave=concave, dtype=dtype)
-    shape = read_shape(samples.origin.shape, lipschitz, monotone, slope_bounds, concave)
+    samples = read_samples(x, y, None, weights, concave=concave, dtype=dtype, space=space)
+    shape = read_shape(samples.space, lipschitz, monotone, slope_bounds, concave)
+    samples, shape = confine(samples, shape, alpha)
     tables = Tables("auto", tracker(progress))
     regression = Regression(samples, shape, tables.track)
     warn_if_independent(samples)
@@ -95,7 +102,7 @@ def regress(
     heights = regression.solve(chosen, ridge)
     model = _through(heights, regression, tables)
 
-    predicted = tables.values(model, samples.points + samples.origin.ravel())
+    predicted = tables.values(model, samples.elements)
     residuals = samples.values - samples.sign * (predicted - samples.offset)
     warn_if_bent_wrongly(samples, standardise(samples, shape), residuals)
     if not heights.converged:
@@ -116,6 +123,7 @@ def regress(
         delta=delta,
         iterations=heights.iterations,
         distinct_samples=len(samples.rows),
+        **extent(samples),
         planes=len(model._core()._planes()[0]),
     )
 
@@ -141,7 +149,11 @@ def _through(heights: Heights, regression: Regression, tables: Tables) -> Functi
     samples, shape, hull = regression.samples, regression.shape, regression.hull
     firsts = samples.starts_of_distinct_points()
     fitted = dataclasses.replace(
-        samples, points=samples.points[firsts], values=heights.values, rows=samples.rows[firsts]
+        samples,
+        elements=samples.elements[firsts],
+        points=samples.points[firsts],
+        values=heights.values,
+        rows=samples.rows[firsts],
     )
     slopes = shape.flattest[None]
     if hull.rank:

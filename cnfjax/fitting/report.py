@@ -18,8 +18,10 @@ class ReconstructionReport:
         lipschitz_estimated: True in the latter case. The function's own constant may be larger.
         model_lipschitz: A proven bound for the model, `lipschitz_bound(model)`.
         converged: Whether the errors are within what was asked for, rounding aside. With
-            `directions` and no `tolerance`, nothing is asked.
+            `directions` or `alpha`, and no `tolerance`, nothing is asked.
         distinct_samples: How many there were.
+        dimension: That of V_d, the subspace that was found for the samples.
+        residual: The largest distance of a sample from it, in the norm of the space.
         planes: How many planes the model has.
     """
 
@@ -30,6 +32,8 @@ class ReconstructionReport:
     model_lipschitz: float
     converged: bool
     distinct_samples: int
+    dimension: int
+    residual: float
     planes: int
 
     def __str__(self) -> str:
@@ -41,6 +45,7 @@ class ReconstructionReport:
             f"  error on the samples  RMSE {self.rmse:.3g}, largest {self.max_error:.3g}",
             f"  Lipschitz constant    {self.lipschitz:.6g} ({source})",
             f"  the model's own       at most {self.model_lipschitz:.6g}",
+            f"  subspace              d = {self.dimension}, residual {self.residual:.3g}",
             f"  converged             {'yes' if self.converged else 'NO'}",
         ]
         return "\n".join(lines)
@@ -63,6 +68,8 @@ class RegressionReport:
         delta: That of the Huber loss, given or estimated; otherwise None.
         iterations: How many the solver took.
         distinct_samples: How many there were.
+        dimension: That of V_d, the subspace that was found for the samples.
+        residual: The largest distance of a sample from it, in the norm of the space.
         planes: How many planes the model has.
     """
 
@@ -76,6 +83,8 @@ class RegressionReport:
     delta: float | None
     iterations: int
     distinct_samples: int
+    dimension: int
+    residual: float
     planes: int
 
     def __str__(self) -> str:
@@ -86,6 +95,7 @@ class RegressionReport:
             f"  objective             {self.objective:.7g} ({loss})",
             f"  optimality gap        {self.gap:.2g}, after {self.iterations} iterations",
             f"  Lipschitz constant    at most {self.lipschitz:.6g}",
+            f"  subspace              d = {self.dimension}, residual {self.residual:.3g}",
             f"  converged             {'yes' if self.converged else 'NO'}",
         ]
         return "\n".join(lines)
@@ -165,6 +175,8 @@ class FitReport:
         converged: False if training blew up, or was still gaining fast when its steps ran out.
         history: That of the network with the least held-out error.
         distinct_samples: How many there were.
+        dimension: That of V_d, the subspace that was found for the samples.
+        residual: The largest distance of a sample from it, in the norm of the space.
         networks: How many networks the model averages.
     """
 
@@ -176,6 +188,8 @@ class FitReport:
     converged: bool
     history: History = field(repr=False)
     distinct_samples: int
+    dimension: int
+    residual: float
     networks: int
 
     def __str__(self) -> str:
@@ -186,6 +200,7 @@ class FitReport:
             f"  error on the samples  RMSE {self.rmse:.3g}, largest {self.max_error:.3g}",
             f"  held out              {held_out}",
             f"  Lipschitz constant    between {self.lipschitz_lower:.6g} and {self.lipschitz:.6g}",
+            f"  subspace              d = {self.dimension}, residual {self.residual:.3g}",
             f"  converged             {'yes' if self.converged else 'NO'}",
         ]
         return "\n".join(lines)

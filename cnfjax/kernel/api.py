@@ -7,9 +7,10 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 from jax.custom_batching import custom_vmap
+from jax.sharding import Mesh
 from jax.typing import ArrayLike
 
-from cnfjax.kernel import auto, blocks, dense, gpu, pruned
+from cnfjax.kernel import auto, blocks, dense, gpu, pruned, sharded
 from cnfjax.kernel.blocks import Search, Winner
 
 Implementation = Literal["auto", "dense", "pruned", "gpu"]
@@ -27,6 +28,7 @@ def max_affine(
     intercepts: ArrayLike,
     *,
     implementation: Implementation = "auto",
+    mesh: Mesh | None = None,
 ) -> Array:
     """`max_j (x . slopes[j] + intercepts[j])`, without ever holding the table of scores.
 
@@ -41,6 +43,8 @@ def max_affine(
         implementation: `"dense"` scores every pair. `"pruned"` skips the planes that provably
             lose. `"gpu"` is a fused float32 kernel for NVIDIA GPUs. `"auto"` chooses; an explicit
             choice never falls back.
+        mesh: Devices to share the table. An axis named `"planes"` splits the planes, and all
+            others split the rows. Each device runs `implementation` on its block.
 
     Returns:
         The maxima, shaped `(...)`.
@@ -50,7 +54,7 @@ def max_affine(
         >>> max_affine([[-2.0], [0.5]], [[1.0], [-1.0]], [0.0, 0.0]).tolist()
         [2.0, 0.5]
     """
-    return _max_affine(search_named(implementation), *_as_table(x, slopes, intercepts))
+    return _max_affine(search_named(implementation), mesh, *_as_table(x, slopes, intercepts))
 
 
 def argmax_affine(
@@ -59,6 +63,7 @@ def argmax_affine(
     intercepts: ArrayLike,
     *,
     implementation: Implementation = "auto",
+    mesh: Mesh | None = None,
 ) -> Array:
     """The index of a plane that attains `max_affine`: the lowest, at exact ties.
 
@@ -70,8 +75,9 @@ def argmax_affine(
         >>> argmax_affine([[-2.0], [0.0]], [[1.0], [-1.0]], [0.0, 0.0]).tolist()
         [1, 0]
     """
-    winner = _winner(search_named(implementation), True, *_as_table(x, slopes, intercepts))
-    return winner.plane
+    return _winner(
+        search_named(implementation), True, mesh, *_as_table(x, slopes, intercepts)
+    ).plane
 
 
 def search_named(implementation: str) -> Search:
@@ -105,26 +111,35 @@ def _as_table(x: ArrayLike, slopes: ArrayLike, intercepts: ArrayLike) -> list[Ar
     return [x, slopes, intercepts]
 
 
-@partial(jax.custom_jvp, nondiff_argnums=(0,))
-def _max_affine(search: Search, x: Array, slopes: Array, intercepts: Array) -> Array:
-    return _winner(search, False, x, slopes, intercepts).value
+@partial(jax.custom_jvp, nondiff_argnums=(0, 1))
+def _max_affine(
+    search: Search, mesh: Mesh | None, x: Array, slopes: Array, intercepts: Array
+) -> Array:
+    return _winner(search, False, mesh, x, slopes, intercepts).value
 
 
 @_max_affine.defjvp
 def _max_affine_jvp(
-    search: Search, table: tuple[Array, ...], tangents: tuple[Array, ...]
+    search: Search, mesh: Mesh | None, table: tuple[Array, ...], tangents: tuple[Array, ...]
 ) -> tuple[Array, Array]:
-    value, plane = _winner(search, True, *table)
+    value, plane = _winner(search, True, mesh, *table)
 
     def winning_score(x: Array, slopes: Array, intercepts: Array) -> Array:
-        score = (x * slopes[plane]).sum(-1) + intercepts[plane]
-        return score * jnp.where(jnp.isnan(value), value, 1)
+        score = blocks.scores_of if mesh is None else partial(sharded.scores_of, mesh)
+        return score(x, slopes, intercepts, plane) * jnp.where(jnp.isnan(value), value, 1)
 
     return jax.jvp(winning_score, table, tangents)
 
 
-@partial(jax.jit, static_argnums=(0, 1))
-def _winner(search: Search, locate: bool, x: Array, slopes: Array, intercepts: Array) -> Winner:
+@partial(jax.jit, static_argnums=(0, 1, 2))
+def _winner(search: Search, locate: bool, mesh: Mesh | None, *table: Array) -> Winner:
+    on_one_device = partial(_local_winner, search, locate)
+    return on_one_device(*table) if mesh is None else sharded.winner(on_one_device, mesh, *table)
+
+
+def _local_winner(
+    search: Search, locate: bool, x: Array, slopes: Array, intercepts: Array
+) -> Winner:
     """Search so that `vmap` over points makes more rows, and never a batch of tables."""
 
     @custom_vmap

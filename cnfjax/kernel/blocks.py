@@ -42,6 +42,11 @@ def score_table(x: Array, slopes: Array, intercepts: Array) -> Array:
     return jnp.matmul(x, slopes.T, precision="highest") + intercepts[None]
 
 
+def scores_of(x: Array, slopes: Array, intercepts: Array, planes: Array) -> Array:
+    """Each row's score under one plane of its own."""
+    return (x * slopes[planes]).sum(-1) + intercepts[planes]
+
+
 def unrolled_score(columns: Sequence[Array], plane: Sequence[Array]) -> Array:
     """A score written out, so that XLA fuses it into one vector loop with whatever uses it.
 

@@ -7,7 +7,6 @@ from cnfjax.models.functional import Functional
 from cnfjax.models.initial import init
 from cnfjax.models.lipschitz import lipschitz_bound, product_bound
 from cnfjax.models.max_affine import MaxAffine, from_directions
-from cnfjax.models.numerics import norm_rounding
 from cnfjax.models.params import Params, constrain
 from cnfjax.models.relu_mlp import to_relu_mlp
 
@@ -25,7 +24,6 @@ __all__ = [
     "from_directions",
     "init",
     "lipschitz_bound",
-    "norm_rounding",
     "product_bound",
     "to_cnf",
     "to_params",

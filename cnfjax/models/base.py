@@ -1,6 +1,7 @@
 """What every model is: a pytree that evaluates itself, around a convex core."""
 
 import abc
+import functools
 import math
 from collections.abc import Callable
 from typing import NamedTuple, Self
@@ -9,13 +10,19 @@ import equinox as eqx
 import jax
 import jax.numpy as jnp
 from jax import Array
+from jax.sharding import Mesh
 from jax.typing import ArrayLike
 
-from cnfjax.kernel import Implementation, as_floats
-from cnfjax.models.numerics import contract
+from cnfjax.kernel import Implementation, as_floats, max_affine, sharded
 from cnfjax.models.slope_sets import SlopeSet
+from cnfjax.numerics import contract
+from cnfjax.spaces import Space
+from cnfjax.spaces.base import batch_shape
 
 ArrayMap = Callable[[Array], Array]
+# `max_affine`, with its options chosen.
+Maximum = Callable[[Array, Array, Array], Array]
+DENSE: Maximum = functools.partial(max_affine, implementation="dense")
 
 
 class Model(eqx.Module):
@@ -27,12 +34,26 @@ class Model(eqx.Module):
         """The shape of one input."""
 
     @abc.abstractmethod
-    def _evaluate(self, x: Array, implementation: Implementation) -> Array:
+    def _evaluate(self, x: Array, maximum: Maximum) -> Array:
         """Values at points whose element axes are flattened into the last one."""
 
     @abc.abstractmethod
     def _core(self) -> "Core":
-        """A convex model with the same slopes, up to their sign."""
+        """A convex model with the same slopes, up to their sign and a choice of coordinates."""
+
+    @property
+    def _space(self) -> Space | None:
+        """None if it is Euclidean."""
+        return None
+
+    @property
+    def _is_table(self) -> bool:
+        """Whether nearly all its work is one call of the kernel."""
+        return False
+
+    def _coordinates(self, directions: Array) -> Array:
+        """From rows in the coordinates of `_core` to those of the space."""
+        return directions
 
     def __call__(self, x: ArrayLike) -> Array:
         return apply(self, x)
@@ -90,7 +111,7 @@ class Core(Model):
         """The least and the greatest of each partial derivative, which it takes far out."""
         slopes, _ = self._planes()
         axes = jnp.eye(slopes.shape[1], dtype=slopes.dtype)
-        rates = self._changed(Change(gain=0.0))._evaluate(jnp.vstack([-axes, axes]), "dense")
+        rates = self._changed(Change(gain=0.0))._evaluate(jnp.vstack([-axes, axes]), DENSE)
         return -rates[: len(axes)], rates[len(axes) :]
 
     def _map_constrained(self, positive: ArrayMap, gate: ArrayMap) -> Self:
@@ -101,20 +122,24 @@ class Core(Model):
         return self
 
 
-def apply(model: Model, x: ArrayLike, *, implementation: Implementation = "auto") -> Array:
+def apply(
+    model: Model, x: ArrayLike, *, implementation: Implementation = "auto", mesh: Mesh | None = None
+) -> Array:
     """Evaluate a model or raw parameters; `model(x)` is the same.
 
     Args:
         model: Any model, or what `init` or `to_params` returned.
         x: Elements shaped like the model's samples, after any leading batch axes.
         implementation: For a maximum of planes; see `max_affine`.
+        mesh: Devices to share the work. A maximum of planes is split as in `max_affine`; any other
+            model is copied to each device, and the rows are split.
 
     Returns:
         One value for each element.
     """
     require_model(model)
     (x,) = as_floats(x=x)
-    return _apply(model, x, implementation)
+    return _apply(model, x, implementation, mesh)
 
 
 def require_model(model: object, name: str = "model") -> None:
@@ -132,13 +157,12 @@ def in_one_precision(model: Model, *arrays: Array) -> tuple[Model, list[Array]]:
 
 
 @eqx.filter_jit
-def _apply(model: Model, x: Array, implementation: Implementation) -> Array:
+def _apply(model: Model, x: Array, implementation: Implementation, mesh: Mesh | None) -> Array:
     shape = model.element_shape
-    batch = x.shape[: max(0, x.ndim - len(shape))]
-    if x.shape != batch + shape:
-        raise ValueError(
-            f"x is shaped {x.shape}, but the model takes elements shaped {shape} "
-            "after any batch axes."
-        )
+    batch = batch_shape("x", x.shape, shape, "the model takes")
     model, (x,) = in_one_precision(model, x)
-    return model._evaluate(x.reshape(*batch, math.prod(shape)), implementation)
+    x = x.reshape(*batch, math.prod(shape))
+    maximum = functools.partial(max_affine, implementation=implementation)
+    if mesh is None or model._is_table:
+        return model._evaluate(x, functools.partial(maximum, mesh=mesh))
+    return sharded.map_rows(lambda rows, copy: copy._evaluate(rows, maximum), mesh, x, model)

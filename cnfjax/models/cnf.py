@@ -1,19 +1,18 @@
 """The convex neural functional of Definition 2.2."""
 
 import dataclasses
-from typing import Self
+from typing import Any, Self
 
 import equinox as eqx
 import jax.numpy as jnp
 from jax import Array
 
-from cnfjax.kernel import Implementation, max_affine
 from cnfjax.models import partitions
-from cnfjax.models.base import ArrayMap, Change, Core
+from cnfjax.models.base import ArrayMap, Change, Core, Maximum
 from cnfjax.models.enclosures import Enclosures
-from cnfjax.models.numerics import contract, flatten, in_batches, lengths
 from cnfjax.models.partitions import Groups
 from cnfjax.models.slope_sets import SlopeSet
+from cnfjax.numerics import contract, flatten, in_batches, lengths
 
 _MAX_SHAPE_ENTRIES = 2**25
 
@@ -64,24 +63,35 @@ class CNF(Core):
     layers: tuple[Layer, ...]
     basis: Array | None = None
 
+    @classmethod
+    def _of_maximum(cls, slopes: Array, intercepts: Array, dtype: Any) -> Self:
+        """Theorem 3.3's network for the maximum of these planes."""
+        maximum = Layer(None, jnp.zeros(len(slopes), dtype), groups=len(slopes))
+        output = Layer(jnp.ones((1, 1), dtype), jnp.zeros(1, dtype))
+        return cls(slopes, intercepts, (maximum, output))
+
+    @property
+    def _starts_with_maximum(self) -> bool:
+        """As Theorem 3.3's network does, which may have millions of planes."""
+        first = self.layers[0]
+        return first.groups == len(self.slopes) and all(
+            array is None for array in (first.weights, first.gates, first.skips)
+        )
+
     @property
     def element_shape(self) -> tuple[int, ...]:
         return (self.slopes if self.basis is None else self.basis).shape[1:]
 
-    def _evaluate(self, x: Array, implementation: Implementation) -> Array:
+    def _evaluate(self, x: Array, maximum: Maximum) -> Array:
         if self.basis is not None:
             x = contract("...d,rd->...r", x, self.basis)
-        first, layers = self.layers[0], self.layers
-        is_maximum = first.groups == len(self.slopes) and all(
-            array is None for array in (first.weights, first.gates, first.skips)
-        )
-        if is_maximum:  # Theorem 3.3's network, which may have millions of planes
-            layers = layers[1:]
+        first, is_maximum = self.layers[0], self._starts_with_maximum
+        layers = self.layers[1:] if is_maximum else self.layers
 
         def forward(rows: Array) -> Array:
             if is_maximum:
                 table = flatten(self.slopes), self.intercepts + first.biases
-                hidden = max_affine(rows, *table, implementation=implementation)[None]
+                hidden = maximum(rows, *table)[None]
             else:
                 hidden = contract("md,bd->mb", flatten(self.slopes), rows)
                 hidden = hidden + self.intercepts[:, None]

@@ -2,14 +2,16 @@
 
 import dataclasses
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 
-from cnfjax.models.base import Change, Core, Model, in_one_precision, require_model
-from cnfjax.models.cnf import CNF, Layer
+from cnfjax.models.base import Change, Core, Model, require_model
+from cnfjax.models.cnf import CNF
 from cnfjax.models.functional import Functional
 from cnfjax.models.max_affine import MaxAffine
 from cnfjax.models.params import Params, Units, constrain, unconstrain
+from cnfjax.models.parts import unwrap
 
 
 def to_cnf(model: Model) -> Model:
@@ -34,10 +36,9 @@ def to_cnf(model: Model) -> Model:
             "Only a maximum of planes equals a CNF, and this model has smooth terms. "
             "`fit(strict=True)` trains a CNF."
         )
-    dtype = jnp.result_type(model.slopes.dtype, float)
-    maximum = Layer(None, jnp.zeros(len(model.slopes), dtype), groups=len(model.slopes))
-    output = Layer(jnp.ones((1, 1), dtype), jnp.zeros(1, dtype))
-    return CNF(model.slopes, model.intercepts, (maximum, output))
+    return CNF._of_maximum(
+        model.slopes, model.intercepts, jnp.result_type(model.slopes.dtype, float)
+    )
 
 
 def to_params(model: Model) -> Params:
@@ -55,34 +56,26 @@ def to_params(model: Model) -> Params:
     require_model(model)
     if isinstance(model, Params):
         return model
-    core, origin, offset, concave = unwrap(model)
+    parts = unwrap(model)
+    core = jax.tree.map(lambda leaf: jnp.asarray(leaf, parts.dtype), parts.trainable().core)
     if not isinstance(model, Functional):
         return unconstrain(core)
-    scales, gain = _natural_units(core)
+    scales, gain = natural_units(core)
     factors = jnp.asarray(scales[None] / gain, core._planes()[0].dtype)
     units = Units(
-        model.element_shape, tuple(origin.tolist()), tuple(scales.tolist()), offset, gain, concave
+        model.element_shape,
+        tuple(parts.origin.tolist()),
+        tuple(scales.tolist()),
+        parts.offset,
+        gain,
+        parts.concave,
+        model._space,
     )
     standard = unconstrain(core._changed(Change(lambda slopes: slopes * factors, 1 / gain)))
     return Params(standard.unconstrained, units)
 
 
-def unwrap(model: Model) -> tuple[Core, np.ndarray, float, bool]:
-    """A trainable core, and the flat origin, offset and concavity that make it the model."""
-    model = in_one_precision(constrain(model))[0]
-    origin, offset, sign = np.zeros(model.element_shape).ravel(), 0.0, 1
-    while isinstance(model, Functional):
-        origin += 0 if model.origin is None else np.ravel(model.origin)
-        offset += 0 if model.offset is None else sign * float(model.offset)
-        sign *= -1 if model.concave else 1
-        model = model.core
-    if isinstance(model, MaxAffine):
-        is_on = np.asarray(model.intercepts) > -np.inf
-        model = to_cnf(MaxAffine(model.slopes[is_on], model.intercepts[is_on]))
-    return model._core(), origin, offset, sign < 0
-
-
-def _natural_units(core: Core) -> tuple[np.ndarray, float]:
+def natural_units(core: Core) -> tuple[np.ndarray, float]:
     """Units of the columns and the values in which the planes are of order one.
 
     They are powers of two, so that changing to them rounds nothing.

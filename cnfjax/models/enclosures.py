@@ -7,8 +7,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from cnfjax.models.numerics import contract, lengths, root
 from cnfjax.models.slope_sets import SlopeSet, hull, slope_set
+from cnfjax.numerics import contract, lengths, root
 
 
 class Enclosures(NamedTuple):

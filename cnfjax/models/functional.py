@@ -1,44 +1,83 @@
-"""A convex core placed in the user's coordinates."""
+"""A convex core placed in the user's space."""
 
 import dataclasses
+import math
 
 import equinox as eqx
+import jax
 import jax.numpy as jnp
-from jax import Array, lax
+from jax import Array
 
-from cnfjax.kernel import Implementation
-from cnfjax.models.base import Core, Model
+from cnfjax.models.base import Core, Maximum, Model
+from cnfjax.numerics import contract
+from cnfjax.spaces import Euclidean, Space
+from cnfjax.spaces.base import read_space
 
 
 class Functional(Model):
-    """`x -> offset + core(x - origin)`, or `offset - core(x - origin)` if concave.
+    """`x -> offset + core(coordinates of (x - origin))`, or `offset - core(...)` if concave.
 
     Drivers return these, to be evaluated; `to_params` makes one trainable. Keeping the origin and
     the offset apart spares the core's products from cancelling when the data lies far from zero.
 
     Attributes:
         core: A convex model, or raw parameters.
+        space: The core takes its coordinates; `None` for the Euclidean space.
         origin: Shaped like an input; `None` for zero.
         offset: A scalar; `None` for zero.
         concave: Whether the core is negated.
+        basis: If not `None`, the core takes `basis @ coordinates`. Its rows span V_d. They must be
+            orthonormal, which `lipschitz_bound` takes on trust.
     """
 
     core: Model
     _: dataclasses.KW_ONLY
+    space: Space | None = eqx.field(default=None, static=True)
     origin: Array | None = None
     offset: Array | None = None
     concave: bool = eqx.field(default=False, static=True)
+    basis: Array | None = None
 
     @property
     def element_shape(self) -> tuple[int, ...]:
-        return self.core.element_shape if self.origin is None else jnp.shape(self.origin)
-
-    def _evaluate(self, x: Array, implementation: Implementation) -> Array:
         if self.origin is not None:
-            x = x - lax.broadcast_to_rank(self.origin.ravel(), x.ndim)
-        value = self.core._evaluate(x, implementation)
+            return jnp.shape(self.origin)
+        if (shape := getattr(self.space, "element_shape", None)) is not None:
+            return shape
+        return self.core.element_shape if self.basis is None else self.basis.shape[1:]
+
+    @property
+    def _space(self) -> Space | None:
+        inner = self.core._space
+        if isinstance(read_space(self.space, self.element_shape), Euclidean) and self.basis is None:
+            return inner
+        if inner is not None:
+            raise ValueError("core has a space already, and a model has only one. See `regrid`.")
+        return None if self.space is Euclidean or isinstance(self.space, Euclidean) else self.space
+
+    @property
+    def _is_table(self) -> bool:
+        return self.core._is_table
+
+    def _evaluate(self, x: Array, maximum: Maximum) -> Array:
+        rows = x.reshape(-1, x.shape[-1])
+        if self.origin is not None:
+            rows = rows - self.origin.reshape(1, -1)
+        with jax.default_matmul_precision("highest"):
+            rows = read_space(self.space, self.element_shape)._place(rows)
+        if self.basis is not None:
+            rows = contract("bn,dn->bd", rows, self.basis)
+        if rows.shape[1] != math.prod(taken := self.core.element_shape):
+            raise ValueError(
+                f"core takes elements shaped {taken}, but it is given {rows.shape[1]} coordinates."
+            )
+        value = self.core._evaluate(rows, maximum).reshape(x.shape[:-1])
         value = -value if self.concave else value
         return value if self.offset is None else value + self.offset
 
     def _core(self) -> Core:
         return self.core._core()
+
+    def _coordinates(self, directions: Array) -> Array:
+        directions = self.core._coordinates(directions)
+        return directions if self.basis is None else contract("bd,dn->bn", directions, self.basis)

@@ -11,9 +11,9 @@ import jax.numpy as jnp
 from jax import Array
 
 from cnfjax.models.cnf import CNF, Layer
-from cnfjax.models.numerics import contract
 from cnfjax.models.params import Params, unconstrain
 from cnfjax.models.partitions import Groups, group_count, read_groups, unit_count
+from cnfjax.numerics import contract
 
 _PROBES = 64
 # Log-normal weights this uneven let a few inputs decide each unit. Even ones would make all the

@@ -8,8 +8,8 @@ from cnfjax.models import slope_sets
 from cnfjax.models.base import Change, Core, Model, in_one_precision, require_model
 from cnfjax.models.cnf import CNF
 from cnfjax.models.max_affine import MaxAffine
-from cnfjax.models.numerics import contract
 from cnfjax.models.slope_sets import spectral_norm
+from cnfjax.numerics import contract
 
 _MAX_TIGHT_DIM = 256
 _PASSES = 6
@@ -18,7 +18,7 @@ _LEAST_STRETCH = 0.15
 
 
 def lipschitz_bound(model: Model) -> Array:
-    """A proven upper bound on the model's Lipschitz constant, in the Euclidean norm.
+    """A proven upper bound on the model's Lipschitz constant, in the norm of its space.
 
     For a maximum of planes it is the largest norm of a slope, rounded up. For a network it comes
     from ellipsoids that hold each unit's slopes, and its gradient treats their tuning as fixed.

@@ -6,12 +6,13 @@ from typing import Self
 import equinox as eqx
 import jax.numpy as jnp
 from jax import Array
+from jax.sharding import Mesh
 from jax.typing import ArrayLike
 
 from cnfjax.kernel import Implementation, as_floats, max_affine
-from cnfjax.models.base import Change, Core
-from cnfjax.models.numerics import flatten, lengths, norm_rounding
+from cnfjax.models.base import Change, Core, Maximum
 from cnfjax.models.slope_sets import SlopeSet, slope_set
+from cnfjax.numerics import flatten, lengths, norm_rounding
 
 
 class MaxAffine(Core):
@@ -29,8 +30,12 @@ class MaxAffine(Core):
     def element_shape(self) -> tuple[int, ...]:
         return self.slopes.shape[1:]
 
-    def _evaluate(self, x: Array, implementation: Implementation) -> Array:
-        return max_affine(x, flatten(self.slopes), self.intercepts, implementation=implementation)
+    @property
+    def _is_table(self) -> bool:
+        return True
+
+    def _evaluate(self, x: Array, maximum: Maximum) -> Array:
+        return maximum(x, flatten(self.slopes), self.intercepts)
 
     def _planes(self) -> tuple[Array, Array]:
         return jnp.where(
@@ -54,7 +59,12 @@ class MaxAffine(Core):
 
 
 def from_directions(
-    directions: ArrayLike, x: ArrayLike, y: ArrayLike, *, implementation: Implementation = "auto"
+    directions: ArrayLike,
+    x: ArrayLike,
+    y: ArrayLike,
+    *,
+    implementation: Implementation = "auto",
+    mesh: Mesh | None = None,
 ) -> MaxAffine:
     """Formula (3.1): for each direction, the highest plane of that slope under all the samples.
 
@@ -67,6 +77,7 @@ def from_directions(
         x: The points `x_n`, along the first axis.
         y: The values, shaped `(N,)`.
         implementation: See `max_affine`.
+        mesh: See `max_affine`. Here the directions are the rows, and the samples the planes.
 
     Example:
         >>> from cnfjax import from_directions
@@ -75,7 +86,9 @@ def from_directions(
         0.5
     """
     directions, points, values = read_formula(directions, x, y)
-    conjugate = max_affine(flatten(directions), points, -values, implementation=implementation)
+    conjugate = max_affine(
+        flatten(directions), points, -values, implementation=implementation, mesh=mesh
+    )
     return MaxAffine(directions, -conjugate)
 
 

@@ -8,13 +8,16 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from cnfjax.kernel import Implementation
-from cnfjax.models.base import Change, Core, Model, require_model
+from cnfjax.models.base import Change, Core, Maximum, Model, require_model
 from cnfjax.models.functional import Functional
+from cnfjax.spaces import Space
 
 
 class Units(NamedTuple):
-    """Constants, not leaves, that turn `f` into `offset ± gain * f((x - origin) / scales)`."""
+    """Constants, not leaves, that turn `f` into `offset ± gain * f(z / scales)`.
+
+    Here `z` is `x - origin` in the coordinates of the space.
+    """
 
     element_shape: tuple[int, ...]
     origin: tuple[float, ...]
@@ -22,12 +25,14 @@ class Units(NamedTuple):
     offset: float
     gain: float
     concave: bool
+    space: Space | None = None
 
     def place(self, core: Core) -> Functional:
         dtype = jax.tree.leaves(core)[0].dtype
         factors = jnp.asarray([[self.gain / scale for scale in self.scales]], dtype)
         return Functional(
             core._changed(Change(lambda slopes: slopes * factors, self.gain)),
+            space=self.space,
             origin=jnp.asarray(self.origin, dtype).reshape(self.element_shape),
             offset=jnp.asarray(self.offset, dtype),
             concave=self.concave,
@@ -50,8 +55,12 @@ class Params(Model):
     def element_shape(self) -> tuple[int, ...]:
         return (self.unconstrained if self.units is None else self.units).element_shape
 
-    def _evaluate(self, x: Array, implementation: Implementation) -> Array:
-        return constrain(self)._evaluate(x, implementation)
+    @property
+    def _space(self) -> Space | None:
+        return None if self.units is None else self.units.space
+
+    def _evaluate(self, x: Array, maximum: Maximum) -> Array:
+        return constrain(self)._evaluate(x, maximum)
 
     def _core(self) -> Core:
         return constrain(self)._core()

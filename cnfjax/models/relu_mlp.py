@@ -9,9 +9,10 @@ from jax import Array, lax
 from jax.typing import ArrayLike
 from scipy import sparse
 
-from cnfjax.kernel import Implementation, as_floats
+from cnfjax.kernel import as_floats
+from cnfjax.models.base import Maximum
 from cnfjax.models.max_affine import MaxAffine, read_formula
-from cnfjax.models.numerics import contract, flatten, in_batches
+from cnfjax.numerics import contract, flatten, in_batches
 
 # max(a, b) = relu(a - b) + relu(b) - relu(-b), and a = relu(a) - relu(-a) for an odd one out.
 _PAIR = [[1, -1], [0, 1], [0, -1]], [[1, 1, -1]]
@@ -96,7 +97,11 @@ class ReluMLP(MaxAffine):
     maximum: ExtremumMLP
     minimum: ExtremumMLP
 
-    def _evaluate(self, x: Array, implementation: Implementation) -> Array:
+    @property
+    def _is_table(self) -> bool:
+        return False
+
+    def _evaluate(self, x: Array, maximum: Maximum) -> Array:
         def forward(rows: Array) -> Array:
             planes = contract("bd,md->bm", rows, flatten(self.slopes)) + self.intercepts[None]
             # Where a ReLU's input is zero, the network's own derivative is no subgradient.

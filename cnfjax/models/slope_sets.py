@@ -14,7 +14,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from cnfjax.models.numerics import contract, lengths, magnitude, root
+from cnfjax.numerics import contract, lengths, magnitude, root
 
 _HULL_ROUNDS = 12
 _TUNING_ROUNDS = 30

@@ -9,11 +9,10 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from cnfjax.kernel import Implementation
 from cnfjax.models import slope_sets
-from cnfjax.models.base import ArrayMap, Change, Core
-from cnfjax.models.numerics import contract, in_batches, lengths
+from cnfjax.models.base import ArrayMap, Change, Core, Maximum
 from cnfjax.models.slope_sets import SlopeSet, slope_set
+from cnfjax.numerics import contract, in_batches, lengths
 
 
 class Terms(eqx.Module):
@@ -124,7 +123,7 @@ class Sum(Core):
     def element_shape(self) -> tuple[int, ...]:
         return self.slope.shape
 
-    def _evaluate(self, x: Array, implementation: Implementation) -> Array:
+    def _evaluate(self, x: Array, maximum: Maximum) -> Array:
         affine = contract("...d,d->...", x, self.slope) + self.intercept
         return sum((term._evaluate(x) for term in self.terms), affine)
 

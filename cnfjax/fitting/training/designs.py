@@ -10,8 +10,8 @@ from jax import Array
 
 from cnfjax.arrays import Floats
 from cnfjax.models import Core, Params
-from cnfjax.models.numerics import contract
 from cnfjax.models.smooth import Norms, Pools, Sum, Terms
+from cnfjax.numerics import contract
 
 _TEMPERATURE = 0.5
 _KNOTS = 4

@@ -16,7 +16,7 @@ from cnfjax.fitting.training.designs import MAX_COLUMNS
 from cnfjax.fitting.training.retraction import Box, flattened
 from cnfjax.models import Change, Core, lipschitz_bound
 from cnfjax.models.lipschitz import quick_bound
-from cnfjax.models.numerics import contract, lengths
+from cnfjax.numerics import contract, lengths
 
 Loss = Callable[[Array, Array], Array]
 

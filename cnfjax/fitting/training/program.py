@@ -14,6 +14,7 @@ from cnfjax.fitting.training import evidence
 from cnfjax.fitting.training.designs import Design
 from cnfjax.fitting.training.objective import Objective
 from cnfjax.models import Core
+from cnfjax.models.base import DENSE
 
 
 class Layout(NamedTuple):
@@ -57,7 +58,7 @@ def take_steps(
 ) -> tuple[Array, Any, Array]:
     def batch_error(flat: Array, rows: Array) -> Array:
         core = program.core(flat, objective)
-        losses, _ = objective.losses(lambda x: core._evaluate(x, "dense"), rows)
+        losses, _ = objective.losses(lambda x: core._evaluate(x, DENSE), rows)
         # Under the root, gradients keep their size as the fit improves.
         return jnp.sqrt(jnp.maximum(losses.mean(), 0) + 1e-14)
 
@@ -85,7 +86,7 @@ def assess(
     program: Program, objective: Objective, flat: Array, rows: Array
 ) -> tuple[Core, Array, Array]:
     core = program.core(flat, objective)
-    return core, *objective.losses(lambda x: core._evaluate(x, "dense"), rows)
+    return core, *objective.losses(lambda x: core._evaluate(x, DENSE), rows)
 
 
 @functools.partial(jax.jit, static_argnums=0)

@@ -14,7 +14,8 @@ from jax import Array
 from cnfjax.data.shapes import Shape
 from cnfjax.data.standard import Standard
 from cnfjax.models import Change, Core
-from cnfjax.models.numerics import contract
+from cnfjax.numerics import contract
+from cnfjax.spaces import Euclidean
 
 # How many roundings of its terms the finished model's slopes stay inside their bounds.
 _MARGIN = 16
@@ -32,12 +33,14 @@ class Box(NamedTuple):
     @classmethod
     def in_standard_coordinates(cls, shape: Shape, standard: Standard) -> "Box":
         entries, gain = shape.bounded, standard.gain or 1
-        sizes = np.linalg.norm(standard.encoder[entries], axis=1)
+        to_entries = shape.partials(standard.encoder.T)[:, entries]
+        sizes, units = np.linalg.norm(to_entries, axis=0), np.zeros((entries.sum(), len(entries)))
+        units[:, entries] = np.diag(sizes)
         return cls(
             (shape.low[entries] / gain / sizes).clip(-1e15),
             (shape.high[entries] / gain / sizes).clip(None, 1e15),
-            standard.encoder[entries].T / sizes,
-            standard.decoder[:, entries].T * sizes[:, None],
+            to_entries / sizes,
+            shape.space._lift(units) @ standard.decoder.T,
             standard.decoder @ shape.flattest / gain,
         )
 
@@ -67,8 +70,17 @@ def _into_box(core: Core, low: Array, high: Array, epsilon: float) -> Core:
 
 
 def into_box(core: Core, shape: Shape, dtype: np.dtype) -> Core:
-    """In the user's coordinates, with room for rounding to `dtype`."""
-    return _into_box(core, shape.low, shape.high, float(np.finfo(dtype).eps))
+    """In the coordinates of the space, with room for rounding to `dtype`."""
+
+    def changed(core: Core, slopes: Any) -> Core:
+        return core._changed(Change(lambda rows: slopes(np.asarray(rows))))
+
+    if not isinstance(shape.space, Euclidean):
+        shape = shape.narrowed(np.abs(core._slope_range()).sum(0), dtype)
+    core = _into_box(
+        changed(core, shape.partials), shape.low, shape.high, float(np.finfo(dtype).eps)
+    )
+    return changed(core, shape.space._lift)
 
 
 def _fitted(least: Array, greatest: Array, low: Array, high: Array) -> tuple[Array, Array]:

@@ -5,6 +5,7 @@ from collections.abc import Callable
 from functools import partial
 
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
 
 # GPUs would otherwise multiply in TF32, whose errors look like failures of convexity.
@@ -48,3 +49,9 @@ def in_batches(evaluate: Callable[[Array], Array], x: Array, units: int) -> Arra
     padded = jnp.pad(rows, ((0, -len(rows) % batches), (0, 0)), mode="edge")
     values = lax.map(evaluate, padded.reshape(batches, -1, rows.shape[1]))
     return values.ravel()[: len(rows)].reshape(x.shape[:-1])
+
+
+def rounded_basis(basis: np.ndarray, dtype: np.dtype) -> Array:
+    """Orthonormal rows, shortened so that even after rounding they lengthen no vector."""
+    margin = len(basis) ** 0.5 * float(np.finfo(dtype).eps) + 16 * float(np.finfo(float).eps)
+    return jnp.asarray(((1 - margin) * basis).astype(dtype))

@@ -1,0 +1,88 @@
+"""The subspace V_d of Lemma 5.4, found from the samples."""
+
+import dataclasses
+from typing import Any
+
+import numpy as np
+
+from cnfjax.arguments import positive_number
+from cnfjax.arrays import Floats
+from cnfjax.data.samples import Samples
+from cnfjax.data.shapes import Shape
+from cnfjax.data.whitening import principal_axes
+
+# Up to this many coordinates, a basis would save nothing.
+_WIDE = 128
+
+
+def confine(
+    samples: Samples, shape: Shape, alpha: Any, has_slopes: bool = False
+) -> tuple[Samples, Shape]:
+    """Project the samples on V_d; and use a basis of it for coordinates, if that is much cheaper.
+
+    Projecting a slope would break a box, and lose a part of one that the user gave. So with a box,
+    or with such slopes and no `alpha`, slopes stay in the whole space.
+    """
+    is_boxed = shape.bounded.any()
+    if alpha is not None:
+        samples = _projected(samples, axes_within(samples, alpha), not is_boxed)
+    if is_boxed or (has_slopes and alpha is None) or samples.points.shape[1] <= _WIDE:
+        return samples, shape
+    if not 0 < 2 * samples.hull.rank <= samples.points.shape[1]:
+        return samples, shape
+    return _rebased(samples), Shape.ball(samples.hull.rank, shape.lipschitz)
+
+
+def axes_within(samples: Samples, alpha: Any) -> Floats:
+    """The fewest principal axes, as rows, that come within `alpha` of every sample."""
+    alpha, centred = positive_number("alpha", alpha, or_zero=True), _centred(samples)
+    for _, axes in principal_axes(centred):
+        placed = centred @ axes.T
+        left = np.square(centred - placed @ axes).sum(1, keepdims=True)
+        tails = np.cumsum(np.hstack([left, np.square(placed[:, :0:-1])]), axis=1)[:, ::-1]
+        is_enough = np.sqrt(tails.max(0)) <= max(alpha, np.linalg.norm(samples.point_step))
+        if is_enough.any():
+            return axes[: is_enough.argmax() + 1]
+    return axes
+
+
+def extent(samples: Samples) -> dict[str, Any]:
+    """A report's `dimension` and `residual`."""
+    left = _distance(samples, samples.hull.axes()) if samples.basis is None else 0.0
+    return {"dimension": samples.hull.rank, "residual": float(np.hypot(samples.residual, left))}
+
+
+def _projected(samples: Samples, axes: Floats, slopes_too: bool) -> Samples:
+    centre = samples.points.mean(0)
+    return dataclasses.replace(
+        samples,
+        points=centre + samples.at_each_point(lambda x: (x - centre) @ axes.T @ axes),
+        residual=_distance(samples, axes),
+        confinement=axes if slopes_too else None,
+    )
+
+
+def _rebased(samples: Samples) -> Samples:
+    basis = samples.hull.axes()
+    return dataclasses.replace(
+        samples,
+        points=samples.at_each_point(lambda x: x @ basis.T),
+        residual=float(np.hypot(samples.residual, _distance(samples, basis))),
+        basis=basis,
+        # Errors in different entries are independent.
+        point_step=np.sqrt(np.square(basis) @ np.square(samples.point_step)),
+        point_size=np.abs(basis) @ samples.point_size,
+        given_hull=samples.hull._replace(to_user=samples.hull.to_user @ basis.T),
+    )
+
+
+def _centred(samples: Samples) -> Floats:
+    return samples.points - samples.points.mean(0)
+
+
+def _distance(samples: Samples, axes: Floats) -> float:
+    """That of the farthest sample."""
+    if len(axes) == axes.shape[1]:
+        return 0.0
+    centred = _centred(samples)
+    return float(np.linalg.norm(centred - centred @ axes.T @ axes, axis=1).max())

@@ -1,0 +1,138 @@
+"""A subgradient in the probability simplex for each sample of a risk measure."""
+
+import numpy as np
+
+from cnfjax.arrays import Floats, Indices
+from cnfjax.data.refusals import Contradiction
+from cnfjax.data.samples import Samples
+from cnfjax.data.whitening import whiten
+from cnfjax.fitting.gradients import estimate_gradients
+from cnfjax.host.tables import Tables
+from cnfjax.solvers.mixture import most_even, nearest_mixture
+
+_MAX_WORK = 2**35
+
+
+class Positions:
+    """The samples less their expected losses, which a cash-additive function passes through.
+
+    Attributes:
+        rounding: How far rounding in the data can lift a plane above a sample.
+        residual: How far a position is from `hull`.
+    """
+
+    def __init__(
+        self, samples: Samples, prior: Floats, coherent: bool, tolerance: float, tables: Tables
+    ) -> None:
+        self.samples, self.coherent, self.tables = samples, coherent, tables
+        self.is_possible, self.prior = prior > 0, prior[prior > 0]
+        losses, risks = samples.elements[:, self.is_possible], samples.values + samples.offset
+        precision = samples.value_step / (np.abs(risks).max() or 1)
+        step = max(samples.point_step.max(), precision * np.abs(losses).max())
+        self.rounding = 8 * (samples.value_step + step) + 1e-10 * np.abs(losses).max()
+        self.slack = tolerance + self.rounding
+
+        means = losses @ self.prior
+        self.points, self.values = losses - means[:, None], risks - means
+        if coherent:
+            self.points, self.values = (
+                np.pad(self.points, ((0, 1), (0, 0))),
+                np.append(self.values, 0),
+            )
+        self.hull = whiten(self.points, np.full(len(self.prior), samples.point_step.max()))
+        centred = self.points - self.points.mean(0)
+        # The whitened slope of the weighting that puts everything on one scenario.
+        self.vertices = centred.T @ np.linalg.pinv(self.hull.points).T
+        self.residual = float(
+            np.linalg.norm(centred - self.hull.points @ self.vertices.T, axis=1).max()
+        )
+
+    def weightings(self) -> Floats:
+        given = self.samples.partials
+        found = self._from_values() if given is None else self._checked(given)
+        weights = np.zeros((len(found), len(self.is_possible)))
+        weights[:, self.is_possible] = found
+        return weights
+
+    def _from_values(self) -> Floats:
+        hull, count = self.hull, len(self.samples.rows)
+        if hull.rank == 0:
+            return self._verified(np.tile(self.prior, (count, 1)))
+        if count * (hull.rank + 8) ** 2 * (len(self.prior) + hull.rank) > _MAX_WORK:
+            raise ValueError(
+                f"{count:,} positions that span {hull.rank:,} dimensions over {len(self.prior):,} "
+                f"scenarios are too many: N (d + 8)^2 (S + d) may be {_MAX_WORK:.2g}. Pass "
+                "gradients, or fewer positions or scenarios."
+            )
+        estimates = estimate_gradients(hull, self.values, self.tables.track)
+        # As for `reconstruct`, distance is halfway between whitened and standardised coordinates.
+        scales = hull.standard.scales**0.5
+        scales *= np.linalg.norm(self.vertices @ hull.standard.axes / scales, axis=1).max()
+        points = hull.points @ hull.standard.axes * scales
+        vertices, aims = (a @ hull.standard.axes / scales for a in (self.vertices, estimates))
+        reach, weights = 2 * np.linalg.norm(points, axis=1).max(), []
+        for sample in self.tables.track(range(count), "choosing weightings"):
+            normals, room = self._constraints(points, sample)
+            aim = aims[sample] / max(1, np.linalg.norm(aims[sample]))
+            found = nearest_mixture(vertices, normals, room + self.rounding, aim, self.rounding)
+            if found.excess > self.rounding and self.slack > self.rounding:
+                found = nearest_mixture(vertices, normals, room + self.slack, aim, self.rounding)
+            if found.excess > 2 * self.rounding:
+                raise self._refusal(sample, found.binding, found.excess)
+            if hull.rank + 1 < len(self.prior):
+                weights.append(
+                    most_even(vertices, self.prior, found.weights, self.rounding / reach)
+                )
+            else:
+                weights.append(found.weights)
+        return np.array(weights)
+
+    def _constraints(self, points: Floats, sample: int) -> tuple[Floats, Floats]:
+        """A coherent measure's planes pass through zero, which is the last point."""
+        if not self.coherent:
+            return points - points[sample], self.values - self.values[sample]
+        normals, room = points - points[-1], self.values.copy()
+        normals[-1], room[-1] = -normals[sample], -room[sample]
+        return normals, room
+
+    def _checked(self, given: Floats) -> Floats:
+        weights = given[:, self.is_possible].clip(0)
+        strays = np.abs(weights.sum(1) - 1) + np.abs(given).sum(1) - weights.sum(1)
+        if strays.max() > 1e-4:
+            raise ValueError(
+                f"Row {self.samples.rows[strays.argmax()]} of gradients is not a probability on "
+                "the possible scenarios. It must be the derivative by each scenario's loss."
+            )
+        self.rounding += (doubt := 2 * strays.max() * np.abs(self.points).max())
+        self.slack += doubt
+        return self._verified(weights / weights.sum(1, keepdims=True))
+
+    def _verified(self, weights: Floats) -> Floats:
+        highest, crossed = self.tables.best_planes(weights, self.points, -self.values, "checking")
+        own = (
+            np.einsum("ns,ns->n", weights, self.points[: len(weights)])
+            - self.values[: len(weights)]
+        )
+        gaps = np.maximum(highest, -own) if self.coherent else highest - own
+        if gaps.max() > self.slack + 2 * self.rounding:
+            raise self._refusal(int(gaps.argmax()), crossed[[gaps.argmax()]], gaps.max())
+        return weights
+
+    def _refusal(self, sample: int, others: Indices, excess: float) -> Contradiction:
+        rows = self.samples.rows
+        others = np.setdiff1d(others, [sample, len(rows)])
+        beside = f", beside rows {sorted(rows[others].tolist())}" if len(others) else ""
+        given = "" if self.samples.partials is None else " with its gradient"
+        return Contradiction(
+            f"No {'coherent' if self.coherent else 'convex'} risk measure has the value of row "
+            f"{rows[sample]}{given}{beside}: it is off by about {excess:.3g}. Check that positions "
+            "are losses and not profits, in the units of the values. For rounded or noisy values, "
+            "pass a tolerance."
+        )
+
+
+def exact_probabilities(weights: Floats, dtype: np.dtype) -> Floats:
+    """Multiples of a power of two with a sum of exactly 1, which `dtype` adds without rounding."""
+    unit = 2.0 ** (np.finfo(dtype).nmant + 1)
+    totals = weights.cumsum(1)
+    return np.diff(np.rint(totals / totals[:, -1:] * unit), prepend=0) / unit

@@ -1,0 +1,94 @@
+"""A model taken apart on the host, in float64, for conversion and export."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple, Self
+
+import jax
+import numpy as np
+
+from cnfjax.arrays import Floats
+from cnfjax.models.base import Change, Core, Model, in_one_precision
+from cnfjax.models.cnf import CNF
+from cnfjax.models.functional import Functional
+from cnfjax.models.max_affine import MaxAffine
+from cnfjax.models.params import constrain
+from cnfjax.spaces import Euclidean, Space
+from cnfjax.spaces.base import read_space
+
+
+class Parts(NamedTuple):
+    """Those of one `Functional`, with a flat origin and a core of flat elements.
+
+    Attributes:
+        dtype: The model's own precision.
+    """
+
+    core: Core
+    space: Space
+    basis: Floats | None
+    origin: Floats
+    offset: float
+    concave: bool
+    dtype: np.dtype
+
+    def changed(
+        self, slopes: Callable[[Floats], Floats], gain: float = 1.0, shift: Any = None
+    ) -> Self:
+        """With a `Change` to its core."""
+        with jax.enable_x64(True):
+            core = self.core._changed(Change(lambda p: slopes(np.asarray(p)), gain, shift))  # type: ignore[arg-type, return-value]
+            return self._replace(core=jax.device_get(core))
+
+    def in_coordinates(self) -> Self:
+        """With no basis."""
+        if (basis := self.basis) is None:
+            return self
+        return self.changed(lambda slopes: slopes @ basis)._replace(basis=None)
+
+    def in_entries(self) -> Self:
+        """With no basis and no space, so that slopes are partial derivatives."""
+        flat = self.in_coordinates().changed(lambda slopes: slopes @ self.space._matrix)
+        return flat._replace(space=Euclidean(self.space.element_shape))
+
+    def around_zero(self) -> Self:
+        """With no basis, no space and no origin."""
+        shifted = self.in_entries().changed(lambda slopes: slopes, shift=-self.origin)
+        return shifted._replace(origin=0 * self.origin)
+
+    def trainable(self) -> Self:
+        """With no basis, and a core that has raw parameters."""
+        parts = self.in_coordinates()
+        if not isinstance(core := parts.core, MaxAffine):
+            return parts
+        with jax.enable_x64(True):
+            network = CNF._of_maximum(core.slopes, core.intercepts, np.float64)
+            return parts._replace(core=jax.device_get(network))
+
+
+def unwrap(model: Model) -> Parts:
+    """Planes that are switched off are left out."""
+    dtype = np.dtype(jax.tree.leaves(in_one_precision(model)[0])[0].dtype)
+    with jax.enable_x64(True):
+        model = constrain(jax.tree.map(lambda leaf: np.asarray(leaf, np.float64), model))
+        return _parts(jax.device_get(model), dtype)
+
+
+def _parts(model: Model, dtype: np.dtype) -> Parts:
+    zero = np.zeros(model.element_shape).ravel()
+    if not isinstance(model, Functional):
+        if isinstance(model, MaxAffine):
+            is_on = model.intercepts != -np.inf
+            model = MaxAffine(model.slopes[is_on], model.intercepts[is_on])
+        whole = Parts(model._core(), Euclidean(model.element_shape), None, zero, 0.0, False, dtype)
+        return whole if len(model.element_shape) == 1 else whole.changed(lambda slopes: slopes)
+    inner, space = _parts(model.core, dtype), read_space(model.space, model.element_shape)
+    if model.basis is not None or not isinstance(space, Euclidean):
+        basis = None if model.basis is None else np.asarray(model.basis)
+        inner = inner.around_zero() if inner.origin.any() else inner.in_entries()
+        inner = inner._replace(space=space, basis=basis, origin=zero)
+    return inner._replace(
+        origin=inner.origin + (0 if model.origin is None else np.ravel(model.origin)),
+        offset=(-1 if model.concave else 1) * inner.offset
+        + (0.0 if model.offset is None else float(model.offset)),
+        concave=inner.concave != model.concave,
+    )

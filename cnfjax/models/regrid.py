@@ -1,0 +1,90 @@
+"""A model of functions on one grid, as a model of functions on another."""
+
+import functools
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from scipy import sparse
+
+from cnfjax.arrays import Floats
+from cnfjax.models.base import Model, require_model
+from cnfjax.models.functional import Functional
+from cnfjax.models.parts import unwrap
+from cnfjax.numerics import rounded_basis
+from cnfjax.spaces import L2, Sobolev, Space
+from cnfjax.spaces.grids import trapezoid_weights
+
+
+def regrid(model: Model, space: Space) -> Functional:
+    """The model on another grid of the same domain, finer or coarser.
+
+    The result carries a curve to the old grid, by averages with no negative weight, and applies the
+    model. So it is convex, and monotone if the model is. In L2 its Lipschitz constant is no larger.
+    On smooth curves the values change by the square of the coarser spacing.
+
+    Args:
+        model: One whose space is `L2` or `Sobolev`.
+        space: The same kind of space, on the new grid.
+    """
+    require_model(model)
+    old, new = model._space, space
+    if not (isinstance(old, L2 | Sobolev) and isinstance(new, type(old))):
+        raise ValueError(
+            "regrid moves a model from one L2 space to another, or from one Sobolev space to "
+            f"another; not from {old or 'no space'} to {space!r}."
+        )
+    _check_domains(old._axes, new._axes)
+    parts, pairs = unwrap(model), list(zip(old._axes, new._axes, strict=True))
+    carry = _averages if isinstance(old, L2) else _interpolation
+    to_old = old._matrix @ _product([carry(*pair) for pair in pairs])
+    origin = _product([_interpolation(b, a) for a, b in pairs]) @ parts.origin
+    if parts.basis is None:
+        core, basis = parts.changed(lambda slopes: new._lift(slopes @ to_old)).core, None
+    else:
+        axes, mixing = np.linalg.qr(new._lift(parts.basis @ to_old).T)
+        core = parts.changed(lambda slopes: slopes @ mixing.T).core
+        basis = rounded_basis(axes.T, parts.dtype)
+    cast = functools.partial(jnp.asarray, dtype=parts.dtype)
+    return Functional(
+        jax.tree.map(cast, core),
+        space=new,
+        origin=cast(origin.reshape(new.element_shape)),
+        offset=cast(parts.offset),
+        concave=parts.concave,
+        basis=basis,
+    )
+
+
+def _check_domains(old: tuple[Floats, ...], new: tuple[Floats, ...]) -> None:
+    ends, new_ends = (np.array([axis[[0, -1]] for axis in axes]) for axes in (old, new))
+    if ends.shape != new_ends.shape or (np.abs(ends - new_ends) > 1e-6 * np.diff(ends)).any():
+        raise ValueError(
+            f"The model's grid covers {ends.tolist()}, and that of space {new_ends.tolist()}. "
+            "They must begin and end at the same points."
+        )
+
+
+def _interpolation(points: Floats, grid: Floats) -> Any:
+    """The matrix from values on the grid to their linear interpolant at the points."""
+    places = np.interp(points, grid, np.arange(len(grid)))
+    left = np.minimum(places.astype(int), len(grid) - 2)
+    entries = np.tile(np.arange(len(points)), 2), np.append(left, left + 1)
+    shares = np.append(left + 1 - places, places - left)
+    return sparse.csr_array((shares, entries), (len(points), len(grid)))
+
+
+def _averages(points: Floats, grid: Floats) -> Any:
+    """From values on the grid to their mean around each point. Sampling would not be bounded in L2.
+
+    It keeps constants and integrals, so by Jensen's inequality it lengthens nothing.
+    """
+    both = np.union1d(points, grid)
+    weighted = sparse.diags_array(trapezoid_weights(both)) @ _interpolation(both, grid)
+    sums = _interpolation(both, points).T @ weighted
+    return sparse.diags_array(1 / sums.sum(1)) @ sums
+
+
+def _product(matrices: list[Any]) -> Any:
+    return sparse.csr_array(functools.reduce(sparse.kron, matrices))

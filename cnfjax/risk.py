@@ -1,0 +1,168 @@
+"""Convex risk measures and super-hedging prices, from their values at finitely many positions.
+
+A position is its **loss** in each scenario, so more is worse, and `risk(x + c) = risk(x) + c`.
+For profits, pass their negatives. Each model is `max_k (q_k . x - penalty_k)`, where each `q_k` is
+a probability on the scenarios.
+"""
+
+import warnings
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+from numpy.typing import ArrayLike
+
+from cnfjax.arguments import finite_array, positive_number
+from cnfjax.arrays import Floats
+from cnfjax.data.samples import Samples, distinct_rows, read_samples
+from cnfjax.fitting.report import ReconstructionReport
+from cnfjax.fitting.scenarios import Positions, exact_probabilities
+from cnfjax.host.progress import tracker
+from cnfjax.host.tables import Tables
+from cnfjax.kernel import as_floats
+from cnfjax.models import Functional, MaxAffine, Model, apply, lipschitz_bound
+
+__all__ = ["measure", "scenario_weights", "superhedging_price"]
+
+
+def measure(
+    losses: ArrayLike,
+    risks: ArrayLike,
+    *,
+    coherent: bool = False,
+    probabilities: ArrayLike | None = None,
+    gradients: ArrayLike | None = None,
+    tolerance: float | None = None,
+    progress: bool = True,
+) -> tuple[Functional, ReconstructionReport]:
+    """A risk measure through exact values: convex, monotone and cash-additive everywhere.
+
+    Args:
+        losses: Shaped (positions, scenarios).
+        risks: The risk of each position, in the same units.
+        coherent: Make it positively homogeneous too.
+        probabilities: Those of the scenarios; equal by default. Where the values leave a weighting
+            open, it is the one nearest to these. A scenario of probability zero gets no weight.
+        gradients: Each position's worst-case weighting of the scenarios, if it is known.
+        tolerance: How far the model may miss a value. It lets in data that is slightly off.
+        progress: Show a bar on standard error for stages that take over a second.
+
+    Returns:
+        The model, in JAX's default precision, and a report.
+
+    Raises:
+        ValueError: For malformed input, and for values that no such measure has.
+
+    Example:
+        >>> from cnfjax import risk
+        >>> model, _ = risk.measure([[1, 0], [0, 1]], [0.75, 0.75], coherent=True)
+        >>> round(float(model([12.0, 8.0])), 4)
+        11.0
+    """
+    samples = _read(losses, risks, gradients, "losses", "risks")
+    return _learn(samples, coherent, probabilities, tolerance, progress)
+
+
+def superhedging_price(
+    claims: ArrayLike,
+    prices: ArrayLike,
+    *,
+    hedges: ArrayLike | None = None,
+    probabilities: ArrayLike | None = None,
+    tolerance: float | None = None,
+    progress: bool = True,
+) -> tuple[Functional, ReconstructionReport]:
+    """The seller's price of any claim, from those of some: a coherent `measure` of the payoff.
+
+    Args:
+        claims: Discounted payoffs, shaped (claims, scenarios).
+        prices: The super-hedging price of each.
+        hedges: The discounted gains of trades that cost nothing, one a row. Adding them to a
+            claim then changes no price. Messages count their rows after those of `claims`.
+        probabilities: As in `measure`.
+        tolerance: As in `measure`.
+        progress: Show a bar on standard error for stages that take over a second.
+
+    Returns:
+        The model and a report. The buyer's price of a claim is `-model(-claim)`.
+    """
+    samples = _read(claims, prices, None, "claims", "prices")
+    if hedges is not None:
+        hedges = np.atleast_2d(finite_array("hedges", hedges))
+        if hedges.shape[1:] != samples.origin.shape:
+            raise ValueError(f"hedges is shaped {hedges.shape} and claims {np.shape(claims)}.")
+        claims = np.vstack([finite_array("claims", claims), hedges, -hedges])
+        prices = np.append(finite_array("prices", prices), np.zeros(2 * len(hedges)))
+        samples = _read(claims, prices, None, "claims", "prices")
+    return _learn(samples, True, probabilities, tolerance, progress)
+
+
+def scenario_weights(model: Model, losses: ArrayLike) -> Array:
+    """The worst-case weighting of the scenarios for each position: the model's slope there."""
+    (losses,) = as_floats(losses=jnp.asarray(losses))
+    return jax.grad(lambda x: apply(model, x).sum())(losses)
+
+
+def _read(x: Any, y: Any, gradients: Any, x_name: str, y_name: str) -> Samples:
+    x, y = finite_array(x_name, x), finite_array(y_name, y)
+    if x.ndim != 2 or len(x) != y.size:
+        raise ValueError(
+            f"{x_name} is shaped {x.shape} and {y_name} {y.shape}, but {x_name} needs a row for "
+            "each value and a column for each scenario."
+        )
+    return read_samples(x, y, gradients, concave=False, dtype=np.dtype(jnp.result_type(float)))
+
+
+def _learn(
+    samples: Samples, coherent: bool, probabilities: Any, tolerance: Any, progress: bool
+) -> tuple[Functional, ReconstructionReport]:
+    tolerance = 0.0 if tolerance is None else positive_number("tolerance", tolerance, or_zero=True)
+    tables, prior = Tables("auto", tracker(progress)), _read_prior(probabilities, samples)
+    positions = Positions(samples, prior, bool(coherent), tolerance, tables)
+    slopes = exact_probabilities(positions.weightings(), samples.dtype)
+    slopes = slopes[distinct_rows(slopes)[0]]
+    risks, penalties = samples.values + samples.offset, np.zeros(len(slopes))
+    if not coherent:
+        penalties, _ = tables.best_planes(slopes, samples.elements, -risks, "placing planes")
+    model = Functional(MaxAffine(slopes, -penalties))
+
+    errors = np.abs(tables.values(model, samples.elements) - risks)
+    size = max(np.abs(samples.elements).max(), np.abs(risks).max())
+    rounding = 8 * len(prior) ** 0.5 * float(np.finfo(samples.dtype).eps) * size
+    converged = bool(errors.max() <= tolerance + 8 * positions.rounding + rounding)
+    if not converged:
+        warnings.warn(
+            f"The model misses row {samples.rows[errors.argmax()]} by {errors.max():.3g}. It is "
+            "still a risk measure. The data may be finer than the solver can resolve.",
+            stacklevel=3,
+        )
+    return model, ReconstructionReport(
+        rmse=float(np.sqrt(np.average(errors**2, weights=samples.weights))),
+        max_error=float(errors.max()),
+        lipschitz=1.0,
+        lipschitz_estimated=False,
+        model_lipschitz=float(lipschitz_bound(model)),
+        converged=converged,
+        distinct_samples=len(samples.rows),
+        dimension=positions.hull.rank,
+        residual=positions.residual,
+        planes=len(slopes),
+    )
+
+
+def _read_prior(probabilities: Any, samples: Samples) -> Floats:
+    if probabilities is None:
+        return np.full(samples.origin.size, 1 / samples.origin.size)
+    prior = finite_array("probabilities", probabilities)
+    if prior.shape != samples.origin.shape:
+        raise ValueError(
+            f"probabilities is shaped {prior.shape}, but there are {samples.origin.size} scenarios."
+        )
+    if prior.min() < 0 or abs(prior.sum() - 1) > 1e-4:
+        raise ValueError(
+            f"probabilities must not be negative and must sum to 1; the least is {prior.min():g} "
+            f"and the sum {prior.sum():g}."
+        )
+    return prior / prior.sum()

@@ -1,0 +1,82 @@
+"""Weights in the simplex whose mixture of some vertices is a slope that we want."""
+
+from typing import NamedTuple
+
+import numpy as np
+from scipy.optimize import nnls
+from scipy.special import logsumexp, softmax
+
+from cnfjax.arrays import Floats, Indices
+
+# How much more a constraint counts than the aim. What it still gives way is then taken back.
+_STIFFNESS = 1e5
+_CORRECTIONS = 4
+_NEWTON_STEPS = 40
+
+
+class Mixture(NamedTuple):
+    """`excess` is the most that a constraint is broken by, and `binding` those that hold it."""
+
+    weights: Floats
+    excess: float
+    binding: Indices
+
+
+def nearest_mixture(
+    vertices: Floats, normals: Floats, room: Floats, aim: Floats, accuracy: float
+) -> Mixture:
+    """Minimise `|g - aim|` over `g = weights @ vertices` with `normals @ g <= room`.
+
+    The vertices should be of order one. Non-negative least squares takes thousands of them in few
+    dimensions; constraints join it as stiff rows, as they are found to be broken.
+    """
+    count, dim = vertices.shape
+    lengths = np.linalg.norm(normals, axis=1)
+    lengths = np.maximum(lengths, 1e-9 * lengths.max() + 1e-300)
+    working, shifts, corrections = np.empty(0, np.intp), np.empty(0), 0
+    while True:
+        rows = normals[working] / lengths[working, None] @ vertices.T
+        system = np.block(
+            [
+                [np.full((1, count), _STIFFNESS), np.zeros((1, len(working)))],
+                [_STIFFNESS * rows, _STIFFNESS * np.eye(len(working))],
+                [vertices.T, np.zeros((dim, len(working)))],
+            ]
+        )
+        limits = (room[working] - shifts) / lengths[working]
+        target = np.concatenate([[_STIFFNESS], _STIFFNESS * limits, aim])
+        weights, spare = np.split(nnls(system, target, maxiter=30 * sum(system.shape))[0], [count])
+        weights /= weights.sum()
+        excess = normals @ (weights @ vertices) - room
+        broken = np.setdiff1d(np.flatnonzero(excess > accuracy), working)
+        if len(broken):
+            broken = broken[np.argsort(-excess[broken] / lengths[broken])[: dim + 8]]
+            working, shifts = np.append(working, broken), np.append(shifts, 0 * broken)
+        elif excess.max() > accuracy and corrections < _CORRECTIONS:
+            shifts, corrections = np.maximum(shifts + excess[working], 0), corrections + 1
+        else:
+            return Mixture(weights, float(excess.max()), working[spare == 0])
+
+
+def most_even(vertices: Floats, prior: Floats, weights: Floats, accuracy: float) -> Floats:
+    """The weights of least entropy relative to `prior` with the same mixture, by Newton's method.
+
+    They tilt the prior exponentially. If that does not get within `accuracy`, `weights` stay.
+    """
+    offsets, logits = vertices - weights @ vertices, np.log(prior)
+    for _ in range(_NEWTON_STEPS):
+        tilted = softmax(logits)
+        missed = tilted @ offsets
+        if np.linalg.norm(missed) <= accuracy:
+            return tilted
+        centred = offsets - missed
+        curvature = (centred.T * tilted) @ centred
+        curvature += 1e-14 * (np.trace(curvature) + missed @ missed) * np.eye(len(missed))
+        step, level = offsets @ np.linalg.solve(curvature, missed), logsumexp(logits)
+        for _ in range(50):
+            if logsumexp(logits - step) <= level + 1e-14:
+                break
+            step /= 2
+        logits = logits - step
+        logits -= logits.max()
+    return weights

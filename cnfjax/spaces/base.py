@@ -1,0 +1,162 @@
+"""What a space is: a linear map from elements to as many coordinates, which keeps lengths."""
+
+import abc
+import functools
+import hashlib
+import math
+from typing import Any, TypeVar
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+from jax.typing import ArrayLike
+from scipy import sparse
+
+from cnfjax.kernel import as_floats
+from cnfjax.numerics import lengths
+
+# Flat rows, along the first axis. The same code serves the host in float64, and traced models.
+Rows = TypeVar("Rows", np.ndarray, Array)
+
+
+class Space(abc.ABC):
+    """The base class. A space is checked when it is made, and is a constant under `jit`.
+
+    Attributes:
+        element_shape: The shape of one element.
+    """
+
+    element_shape: Any
+    _is_diagonal = True
+    _is_singular = False
+    # How far a length can be off, through rounding in the space itself, for an array of length 1.
+    _blur = 0.0
+
+    def __init_subclass__(cls) -> None:
+        jax.tree_util.register_static(cls)
+
+    def coordinates(self, a: ArrayLike) -> Array:
+        """Flat Euclidean coordinates, one for each entry of an element, after any batch axes."""
+        (a,) = as_floats(a=a)
+        shape = a.shape[-1:] if self.element_shape is None else self.element_shape
+        batch = batch_shape("a", a.shape, shape, "the space has")
+        with jax.default_matmul_precision("highest"):
+            return self._place(a.reshape(-1, math.prod(shape))).reshape(*batch, math.prod(shape))
+
+    def inner(self, a: ArrayLike, b: ArrayLike) -> Array:
+        """The inner product. Batch axes broadcast."""
+        a, b = map(self.coordinates, as_floats(a=a, b=b))
+        if a.shape[-1] != b.shape[-1]:
+            raise ValueError(f"a has {a.shape[-1]} entries and b {b.shape[-1]}; they must match.")
+        with jax.numpy_rank_promotion("allow"):
+            return (a * b).sum(-1)
+
+    def norm(self, a: ArrayLike) -> Array:
+        """The length of each element. Its gradient at zero is zero."""
+        return lengths(self.coordinates(a))
+
+    @abc.abstractmethod
+    def _place(self, elements: Rows) -> Rows:
+        """The coordinates of elements."""
+
+    @abc.abstractmethod
+    def _lift(self, partials: Rows) -> Rows:
+        """The shortest slopes, in coordinates, that have these partial derivatives."""
+
+    @property
+    @abc.abstractmethod
+    def _matrix(self) -> Any:
+        """That of `_place`, dense or sparse. `slopes @ matrix` undoes `_lift`."""
+
+    @abc.abstractmethod
+    def _arguments(self) -> dict[str, Any]:
+        """Those that make this space again."""
+
+    def _elements(self, coordinates: Array) -> Array:
+        """Undoes `_place`."""
+        with jax.default_matmul_precision("highest"):
+            return jax.linear_transpose(self._lift, coordinates)(coordinates)[0]
+
+    def _slope_lengths(self, partials: Array) -> Array:
+        with jax.default_matmul_precision("highest"):
+            return lengths(self._lift(partials.reshape(-1, partials.shape[-1])))
+
+    @functools.cached_property
+    def _identity(self) -> tuple[Any, ...]:
+        leaves, structure = jax.tree.flatten(self._arguments())
+        return type(self), self.element_shape, structure, *map(_fingerprint, leaves)
+
+    def __hash__(self) -> int:
+        return hash((type(self), self.element_shape))
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Space) and self._identity == other._identity
+
+    def __repr__(self) -> str:
+        return f"<{type(self).__name__} space of elements shaped {self.element_shape}>"
+
+
+class Euclidean(Space):
+    """The sum of squares of the entries; the same as passing no space.
+
+    Args:
+        shape: That of an element. By default any, and the methods take the last axis.
+    """
+
+    def __init__(self, shape: int | tuple[int, ...] | None = None) -> None:
+        self.element_shape = None if shape is None else np.broadcast_shapes(shape)
+
+    def _place(self, elements: Rows) -> Rows:
+        return elements
+
+    def _lift(self, partials: Rows) -> Rows:
+        return partials
+
+    @property
+    def _matrix(self) -> Any:
+        return sparse.eye_array(math.prod(self.element_shape), format="csr")
+
+    def _arguments(self) -> dict[str, Any]:
+        return {"shape": self.element_shape}
+
+
+def read_space(space: Any, element: tuple[int, ...], name: str = "x") -> Space:
+    """The space of the rows of `name`, which are shaped `element`."""
+    space = Euclidean() if space is None or space is Euclidean else space
+    if not isinstance(space, Space):
+        raise ValueError(
+            f"space must be one from cnfjax.spaces, such as spaces.L2(grid), not {space!r:.60}."
+        )
+    if space.element_shape not in (None, element) and {space.element_shape, element} != {(), (1,)}:
+        raise ValueError(
+            f"The rows of {name} are shaped {element}, but the space has elements shaped "
+            f"{space.element_shape}. Pass one element a row."
+        )
+    return Euclidean(element) if isinstance(space, Euclidean) else space
+
+
+def batch_shape(
+    name: str, shape: tuple[int, ...], element: tuple[int, ...], owner: str
+) -> tuple[int, ...]:
+    batch = shape[: max(0, len(shape) - len(element))]
+    if shape != batch + element:
+        raise ValueError(
+            f"{name} is shaped {shape}, but {owner} elements shaped {element} after any batch axes."
+        )
+    return batch
+
+
+def frozen(array: np.ndarray) -> np.ndarray:
+    """Compiled code keeps a copy of a space's arrays, so they must not change."""
+    array.flags.writeable = False
+    return array
+
+
+def like(rows: Rows, constants: np.ndarray) -> Any:
+    """The constants as one row, in the precision of `rows`."""
+    return constants.astype(jnp.dtype(rows.dtype))[None]
+
+
+def _fingerprint(leaf: Any) -> Any:
+    return hashlib.sha256(leaf.tobytes()).digest() if isinstance(leaf, np.ndarray | Array) else leaf

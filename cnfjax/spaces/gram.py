@@ -1,0 +1,123 @@
+"""Spaces whose inner product is a full matrix."""
+
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+from numpy.typing import ArrayLike
+from scipy import sparse
+
+from cnfjax.arguments import finite_array
+from cnfjax.arrays import Floats
+from cnfjax.kernel import as_floats
+from cnfjax.numerics import contract
+from cnfjax.precision import rounding_step
+from cnfjax.spaces.base import Rows, Space, batch_shape, frozen, like
+from cnfjax.spaces.kernels import Kernel, kernel_matrix, read_points, sections
+
+_MAX_SIZE = 10_000
+
+
+class Gram(Space):
+    """`inner(a, b) = a @ matrix @ b`, such as the mass matrix of finite elements.
+
+    Args:
+        matrix: Symmetric and positive semidefinite, with up to 10,000 rows. If it is singular, a
+            model ignores its null space.
+    """
+
+    _is_diagonal = False
+
+    def __init__(self, matrix: ArrayLike) -> None:
+        if sparse.issparse(matrix):
+            check_size("matrix", np.shape(matrix)[0])
+            matrix = sparse.csr_array(matrix).toarray()
+        self._factorise("matrix", finite_array("matrix", matrix))
+
+    def _factorise(self, name: str, matrix: Floats) -> None:
+        scales, strengths, axes, noise = spectrum(name, matrix)
+        self.matrix, self.element_shape = frozen(matrix), scales.shape
+        # The symmetric root does not depend on how eigenvectors were chosen.
+        self._factor = (axes * np.sqrt(strengths)) @ axes.T * scales
+        self._inverse = (axes / np.sqrt(strengths)) @ axes.T / np.where(scales > 0, scales, np.inf)
+        self._is_singular = len(strengths) < len(matrix)
+        self._blur = scales.max() * noise / np.sqrt(noise if self._is_singular else strengths[0])
+
+    def _place(self, elements: Rows) -> Rows:
+        return elements @ like(elements, self._factor.T)[0]
+
+    def _lift(self, partials: Rows) -> Rows:
+        return partials @ like(partials, self._inverse.T)[0]
+
+    @property
+    def _matrix(self) -> Any:
+        return self._factor
+
+    def _arguments(self) -> dict[str, Any]:
+        return {"matrix": self.matrix}
+
+
+class RKHS(Gram):
+    """The functions `t -> sum_j a[j] kernel(t, centers[j])`. An element is the coefficients `a`.
+
+    `representer.embed` makes elements from scattered observations.
+
+    Args:
+        kernel: One from `representer`, or a positive definite JAX callable of two points.
+        centers: Up to 10,000 points, along the first axis.
+    """
+
+    def __init__(self, kernel: Kernel, centers: ArrayLike) -> None:
+        self.kernel, self.centers = kernel, frozen(read_points("centers", centers))
+        check_size("centers", len(self.centers))
+        self._factorise("The kernel's matrix", kernel_matrix(kernel, self.centers, self.centers))
+
+    def evaluate(self, a: ArrayLike, points: ArrayLike) -> Array:
+        """Each element's values at the points: the batch axes of `a`, then those of `points`."""
+        a, points = as_floats(a=a, points=points)
+        batch = batch_shape("a", a.shape, self.element_shape, "the space has")
+        table = sections(self.kernel, points, jnp.asarray(self.centers, a.dtype))
+        values = contract("bc,...c->b...", a.reshape(-1, a.shape[-1]), table)
+        return values.reshape(batch + table.shape[:-1])
+
+    def _arguments(self) -> dict[str, Any]:
+        return {"kernel": self.kernel, "centers": self.centers}
+
+
+def spectrum(name: str, matrix: Floats) -> tuple[Floats, Floats, Floats, float]:
+    """The roots of the diagonal; and with those divided out, the eigenvalues above rounding, their
+    vectors, and the size of rounding."""
+    if matrix.ndim != 2 or matrix.shape[0] != matrix.shape[1] or matrix.size == 0:
+        raise ValueError(f"{name} is shaped {matrix.shape}, but must be square.")
+    check_size(name, len(matrix))
+    if not matrix.any():
+        raise ValueError(f"{name} is zero, so every element would have length 0.")
+    scales = np.sqrt(np.abs(matrix.diagonal()))
+    divisors = np.where(scales > 0, scales, scales.max() or 1)
+    unit = matrix / divisors / divisors[:, None]
+    precision = rounding_step(matrix.reshape(-1, 1))[0] / np.abs(matrix).max()
+    skew = np.abs(unit - unit.T)
+    if skew.max() > max(64 * precision, 1e-10):
+        row, column = np.argwhere(skew == skew.max())[0]
+        raise ValueError(
+            f"{name} is not symmetric: entry ({row}, {column}) is {matrix[row, column]:g}, and "
+            f"its mirror image {matrix[column, row]:g}."
+        )
+    strengths, axes = np.linalg.eigh((unit + unit.T) / 2)
+    noise = len(matrix) ** 0.5 * (precision + np.finfo(float).eps * np.abs(strengths).max())
+    if strengths[0] < -max(16 * noise, 1e-10):
+        raise ValueError(
+            f"{name} is indefinite: scaled to a unit diagonal, it has the eigenvalue "
+            f"{strengths[0]:.3g}. An inner product needs it positive semidefinite."
+        )
+    noise = max(noise, -strengths[0])
+    return scales, strengths[strengths > noise], axes[:, strengths > noise], noise
+
+
+def check_size(name: str, count: int) -> None:
+    if count > _MAX_SIZE:
+        raise ValueError(
+            f"{name} has {count:,} rows, and a full matrix may have {_MAX_SIZE:,}. Pass fewer; "
+            "for functions on a grid, L2 and Sobolev need no such matrix."
+        )
