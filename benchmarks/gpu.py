@@ -12,10 +12,12 @@ from pathlib import Path
 
 import jax
 import numpy as np
+import optax
 
 from benchmarks import measure
 from benchmarks.pruning import quadratic, tangent_table
-from cnfjax import max_affine
+from benchmarks.training import train
+from cnfjax import audit, init, jensen_gap, max_affine
 from cnfjax.kernel import dense, fused
 from cnfjax.kernel.fused import Tiling
 
@@ -124,6 +126,41 @@ def race_pruning(size):
     return seconds
 
 
+def race_networks(small):
+    """Products that fell back to TF32 would show as a Jensen gap of about 1e-3 of the values."""
+    measure.print_header("default CNFs on 8 inputs", "result")
+    count, rows = (2, 64) if small else (1000, 4096)
+    sizes, keys = (
+        {"widths": (2,), "planes": 4} if small else {},
+        jax.random.split(jax.random.key(0), count),
+    )
+    many = jax.jit(jax.vmap(lambda key: init(key, 8, **sizes)))(keys)
+    one, x = jax.tree.map(lambda leaf: leaf[0], many), measure.random_table(rows, 8)[0]
+    y, optimizer, batches = (
+        np.abs(x).sum(1) - 6.4,
+        optax.adam(1e-2),
+        np.tile(np.arange(rows), (100, 1)),
+    )
+
+    gap = float(jax.jit(jensen_gap)(one, x, x + x[::-1] / 100, 0.5).max() / np.abs(one(x)).max())
+    audits = jax.vmap(partial(audit, points=x, key=keys[0], chords=1 if small else 2**16))
+    calls = {
+        "audit": measure.compiled(audits, many)[0],
+        "training": measure.compiled(partial(train, optimizer), one, x, y, batches)[0],
+    }
+    results, seconds = measure.race(calls, rounds=2)
+    if not (gap < 1e-5 and results["audit"].passed.all()):
+        raise AssertionError(f"A CNF is not convex here: a relative Jensen gap of {gap:.2g}")
+    figures = {
+        "largest Jensen gap / value": gap,
+        f"audit of {count} networks, s": seconds["audit"],
+        f"training step on {rows} rows, s": seconds["training"] / len(batches),
+    }
+    for row in figures.items():
+        measure.print_row(*row)
+    return figures
+
+
 def main(arguments=None):
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--small", action="store_true")
@@ -142,6 +179,7 @@ def main(arguments=None):
         "checks": list(
             check_implementations(200 if small else 5000, dims if small else (*dims, 300))
         ),
+        "networks": race_networks(small),
         "tiles": list(sweep_tiles(200 if small else 2**17, dims, 1 if small else None)),
         "peers": list(race_peers(200 if small else 2**20, dims, small)),
         "pruning": race_pruning(200 if small else 2**20),

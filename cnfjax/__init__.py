@@ -1,5 +1,8 @@
 """Stand-ins for costly convex functionals that are convex and Lipschitz by construction."""
 
+import importlib
+from types import ModuleType
+
 from cnfjax import representer, risk, spaces
 from cnfjax.certify.audit import Audit, audit
 from cnfjax.certify.bounds import Envelope, bounds, envelope
@@ -18,6 +21,9 @@ from cnfjax.fitting.report import (
     RefinementReport,
     RegressionReport,
 )
+from cnfjax.interop.expressions import planes, to_cvxpy
+from cnfjax.interop.files import load, save
+from cnfjax.interop.optimum import Optimum, maximize, minimize
 from cnfjax.kernel import argmax_affine, max_affine
 from cnfjax.models import (
     CNF,
@@ -45,6 +51,7 @@ __all__ = [
     "FitReport",
     "Functional",
     "MaxAffine",
+    "Optimum",
     "Params",
     "Recipe",
     "ReconstructionReport",
@@ -65,7 +72,11 @@ __all__ = [
     "jensen_gap",
     "lipschitz_bound",
     "lipschitz_lower_bound",
+    "load",
     "max_affine",
+    "maximize",
+    "minimize",
+    "planes",
     "product_bound",
     "reconstruct",
     "refine",
@@ -73,10 +84,19 @@ __all__ = [
     "regrid",
     "representer",
     "risk",
+    "save",
     "simplex_net",
     "spaces",
     "to_cnf",
+    "to_cvxpy",
     "to_params",
     "to_relu_mlp",
     "uniform_recipe",
 ]
+
+
+def __getattr__(name: str) -> ModuleType:
+    """These two need extras, so they are imported on use."""
+    if name in ("plot", "sklearn"):
+        return importlib.import_module(f"cnfjax.{name}")
+    raise AttributeError(f"module 'cnfjax' has no attribute {name!r}")

@@ -54,3 +54,18 @@ def positive_integer(name: str, value: Any, *, or_zero: bool = False) -> int:
     if not isinstance(value, numbers.Integral) or int(value) < (0 if or_zero else 1):
         raise ValueError(f"{name} must be a positive integer, not {value!r}.")
     return int(value)
+
+
+def for_each_entry(name: str, value: Any, missing: float, element: tuple[int, ...]) -> Floats:
+    size = int(np.prod(element))
+    if isinstance(value, list | tuple):
+        value = [missing if item is None else item for item in value]
+    array = real_array(name, missing if value is None else value)
+    if array.shape not in ((), element, (size,)):
+        raise ValueError(
+            f"{name} has a part shaped {array.shape}, but the rows of x are shaped {element}. "
+            "Give one number for all entries, or one for each."
+        )
+    if np.isnan(array).any():
+        raise ValueError(f"{name} has a NaN in entry {np.argmax(np.isnan(array))}.")
+    return np.broadcast_to(array.ravel(), size)

@@ -4,6 +4,7 @@ from hypothesis import HealthCheck, settings
 
 from cnfjax.kernel import fused
 
+jax.config.update("jax_num_cpu_devices", 4)
 fused.INTERPRET = jax.default_backend() != "gpu"
 
 # The library must work for users who forbid implicit promotion.

@@ -60,10 +60,13 @@ cnfjax.max_affine([2.0], [[3.0]], [1.0], implementation="gpu")
     assert "which this JAX lacks" in result.stderr
 
 
+@pytest.mark.quick_compile
+@jax.numpy_dtype_promotion("standard")  # for optax
 def test_the_benchmark_runs(tmp_path, monkeypatch):
     monkeypatch.setattr(fused, "INTERPRET", True)  # so that the benchmark's own setting is undone
     monkeypatch.setattr(jax, "clear_caches", lambda: None)  # other tests need theirs
     benchmark.main(["--small", "--output", str(tmp_path / "gpu.json")])
     figures = json.loads((tmp_path / "gpu.json").read_text())
+    assert figures["networks"]["largest Jensen gap / value"] < 1e-5
     assert figures["device"] == jax.devices()[0].device_kind
     assert {check["implementation"] for check in figures["checks"]} == {"dense", "pruned", "gpu"}

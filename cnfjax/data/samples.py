@@ -152,7 +152,7 @@ def read_samples(
             f"x is empty, shaped {x.shape}, with y {y.shape}; pass at least one sample."
         )
     space = read_space(space, x.shape[1:])
-    weights = np.ones(len(x)) if weights is None else _read_weights(weights, len(x))
+    weights = np.ones(len(x)) if weights is None else read_weights(weights, len(x))
     used = np.flatnonzero(weights)
     points, values = x.reshape(len(x), -1), y.reshape(-1, 1)
     check_resolution("x", points[used], dtype)
@@ -202,7 +202,7 @@ def warn_if_independent(samples: Samples) -> None:
         )
 
 
-def _read_weights(weights: Any, count: int) -> Floats:
+def read_weights(weights: Any, count: int) -> Floats:
     weights = finite_array("weights", weights)
     if weights.shape not in ((count,), (count, 1)):
         raise ValueError(f"weights is shaped {weights.shape}, but there are {count} samples.")

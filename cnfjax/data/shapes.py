@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 from scipy.optimize import lsq_linear
 
-from cnfjax.arguments import positive_number, real_array
+from cnfjax.arguments import for_each_entry, positive_number
 from cnfjax.arrays import Floats
 from cnfjax.numerics import norm_rounding
 from cnfjax.spaces import Euclidean, Space
@@ -160,7 +160,7 @@ def _read_box(element: tuple[int, ...], monotone: Any, slope_bounds: Any) -> tup
             f"of x, not {slope_bounds!r}."
         ) from None
     low, high = (
-        _for_each_entry("slope_bounds", bound, missing, element)
+        for_each_entry("slope_bounds", bound, missing, element)
         for bound, missing in ((low, -np.inf), (high, np.inf))
     )
     if (empty := (low > high) | (low == np.inf) | (high == -np.inf)).any():
@@ -169,7 +169,7 @@ def _read_box(element: tuple[int, ...], monotone: Any, slope_bounds: Any) -> tup
             f"slope_bounds is empty in entry {entry}: from {low[entry]:g} to {high[entry]:g}. "
             "It is (low, high), each one number for all entries or one for each."
         )
-    signs = _for_each_entry("monotone", monotone, 0, element)
+    signs = for_each_entry("monotone", monotone, 0, element)
     if not np.isin(signs, (-1, 0, 1)).all():
         raise ValueError(
             f"monotone must be +1 (increasing), -1 (decreasing) or 0 (free), not {monotone!r}."
@@ -181,18 +181,3 @@ def _read_box(element: tuple[int, ...], monotone: Any, slope_bounds: Any) -> tup
             f"{low[entry]:g} to {high[entry]:g}. Change one of them."
         )
     return np.where(signs > 0, low.clip(0), low), np.where(signs < 0, high.clip(None, 0), high)
-
-
-def _for_each_entry(name: str, value: Any, missing: float, element: tuple[int, ...]) -> Floats:
-    size = int(np.prod(element))
-    if isinstance(value, list | tuple):
-        value = [missing if item is None else item for item in value]
-    array = real_array(name, missing if value is None else value)
-    if array.shape not in ((), element, (size,)):
-        raise ValueError(
-            f"{name} has a part shaped {array.shape}, but the rows of x are shaped {element}. "
-            "Give one number for all entries, or one for each."
-        )
-    if np.isnan(array).any():
-        raise ValueError(f"{name} has a NaN in entry {np.argmax(np.isnan(array))}.")
-    return np.broadcast_to(array.ravel(), size)

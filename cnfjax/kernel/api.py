@@ -54,7 +54,8 @@ def max_affine(
         >>> max_affine([[-2.0], [0.5]], [[1.0], [-1.0]], [0.0, 0.0]).tolist()
         [2.0, 0.5]
     """
-    return _max_affine(search_named(implementation), mesh, *_as_table(x, slopes, intercepts))
+    table = _as_table(x, slopes, intercepts)
+    return _max_affine(search_named(implementation), sharded.read_mesh(mesh, table), *table)
 
 
 def argmax_affine(
@@ -75,9 +76,8 @@ def argmax_affine(
         >>> argmax_affine([[-2.0], [0.0]], [[1.0], [-1.0]], [0.0, 0.0]).tolist()
         [1, 0]
     """
-    return _winner(
-        search_named(implementation), True, mesh, *_as_table(x, slopes, intercepts)
-    ).plane
+    table = _as_table(x, slopes, intercepts)
+    return _winner(search_named(implementation), True, sharded.read_mesh(mesh, table), *table).plane
 
 
 def search_named(implementation: str) -> Search:

@@ -7,13 +7,25 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
-from jax.sharding import AxisType, Mesh
+from jax.sharding import AxisType, Mesh, NamedSharding
 from jax.sharding import PartitionSpec as Spec
 
 from cnfjax.kernel import blocks
 from cnfjax.kernel.blocks import Winner
 
 _PLANES = "planes"
+
+
+def read_mesh(mesh: Mesh | None, operands: Any) -> Mesh | None:
+    """Explicit axes stay so only for a caller who uses them, since `grad` then needs `set_mesh`."""
+    if mesh is None:
+        return None
+    if not isinstance(mesh, Mesh):
+        raise ValueError(f"mesh must be a jax.sharding.Mesh, not a {type(mesh).__name__}.")
+    in_use = [jax.typeof(leaf).sharding.mesh for leaf in jax.tree.leaves(operands)]
+    if any(AxisType.Explicit in m.axis_types for m in [*in_use, jax.sharding.get_abstract_mesh()]):
+        return mesh
+    return Mesh(mesh.devices, mesh.axis_names, (AxisType.Auto,) * len(mesh.axis_names))
 
 
 def winner(search: Callable[..., Winner], mesh: Mesh, *table: Array) -> Winner:
@@ -49,62 +61,57 @@ def scores_of(mesh: Mesh, x: Array, slopes: Array, intercepts: Array, planes: Ar
 
 def map_rows(evaluate: Callable[[Array, Any], Array], mesh: Mesh, x: Array, shared: Any) -> Array:
     """`evaluate(rows, shared)`, with the rows of `x` split over every device."""
-    split = Spec(_axis_names(mesh))
-
-    def mapped(x: Array, shared: Any) -> Array:
-        rows = _as_rows(x, x.ndim - 1, mesh.size)
-        values = _shard_map(evaluate, (split, Spec()), split)(rows, shared)
-        return _as_batch(values, x.shape[:-1])
-
-    return _with_automatic_layout(mapped, mesh, split, mesh.size, x, shared)
+    rows = _as_rows(x, x.ndim - 1, mesh.size)
+    specs = Spec(mesh.axis_names), Spec()
+    return _mapped(evaluate, mesh, specs, (rows, shared), x.shape[:-1], mesh.size)
 
 
-def _on_blocks(function: Callable[..., Any], mesh: Mesh, x: Array, *others: Array) -> Any:
-    """Pad `x`, the slopes, the intercepts and any more arrays of rows, and map over the blocks."""
-    by_row = Spec(tuple(name for name in _axis_names(mesh) if name != _PLANES))
+def _on_blocks(
+    function: Callable[..., Any],
+    mesh: Mesh,
+    x: Array,
+    slopes: Array,
+    intercepts: Array,
+    *more: Array,
+) -> Any:
+    """Pad the table, and any `more` arrays of rows, to even blocks, and map over those."""
+    by_row = Spec(tuple(name for name in mesh.axis_names if name != _PLANES))
     by_plane = Spec(_PLANES) if _PLANES in mesh.axis_names else Spec()
     plane_blocks = mesh.shape.get(_PLANES, 1)
     row_blocks = mesh.size // plane_blocks
-
-    def mapped(x: Array, slopes: Array, intercepts: Array, *more: Array) -> Any:
-        rows, *extras = (_as_rows(array, x.ndim - 1, row_blocks) for array in (x, *more))
-        slopes = blocks.pad_to_multiple(slopes, plane_blocks)
-        intercepts = blocks.pad_to_multiple(intercepts, plane_blocks, -jnp.inf)
-        specs = by_row, by_plane, by_plane, *[by_row] * len(more)
-        found = _shard_map(function, specs, by_row)(rows, slopes, intercepts, *extras)
-        return jax.tree.map(lambda array: _as_batch(array, x.shape[:-1]), found)
-
-    return _with_automatic_layout(mapped, mesh, by_row, row_blocks, x, *others)
+    rows, *extras = (_as_rows(array, x.ndim - 1, row_blocks) for array in (x, *more))
+    slopes = blocks.pad_to_multiple(slopes, plane_blocks)
+    intercepts = blocks.pad_to_multiple(intercepts, plane_blocks, -jnp.inf)
+    specs = by_row, by_plane, by_plane, *[by_row] * len(more)
+    arguments = rows, slopes, intercepts, *extras
+    return _mapped(function, mesh, specs, arguments, x.shape[:-1], row_blocks)
 
 
-def _with_automatic_layout(
-    function: Callable[..., Any], mesh: Mesh, split: Spec, parts: int, x: Array, *others: Any
+def _mapped(
+    function: Callable[..., Any],
+    mesh: Mesh,
+    specs: tuple[Spec, ...],
+    arguments: tuple[Any, ...],
+    batch: tuple[int, ...],
+    row_blocks: int,
 ) -> Any:
-    """Explicit axes, which `jax.make_mesh` gives, would forbid padding and uneven results."""
-    is_even = x.ndim > 1 and len(x) % parts == 0
-    with jax.sharding.use_abstract_mesh(mesh.abstract_mesh):
-        if AxisType.Explicit in mesh.axis_types:
-            function = jax.sharding.auto_axes(function, out_sharding=split if is_even else Spec())
-        return function(x, *others)
+    """The results are split like the first argument, and come back shaped `batch`."""
 
+    def placed(tree: Any, spec: Spec) -> Any:
+        # Explicit axes, which `jax.make_mesh` gives, move nothing unless they are told to.
+        is_explicit = AxisType.Explicit in mesh.axis_types
+        return jax.sharding.reshard(tree, NamedSharding(mesh, spec)) if is_explicit else tree
 
-def _shard_map(function: Callable[..., Any], inputs: Any, output: Spec) -> Callable[..., Any]:
-    return jax.shard_map(function, in_specs=inputs, out_specs=output, check_vma=False)
-
-
-def _axis_names(mesh: Mesh) -> tuple[str, ...]:
-    if not isinstance(mesh, Mesh):
-        raise ValueError(f"mesh must be a jax.sharding.Mesh, not a {type(mesh).__name__}.")
-    return mesh.axis_names
+    mapped = jax.shard_map(function, mesh=mesh, in_specs=specs, out_specs=specs[0], check_vma=False)
+    found = mapped(*map(placed, arguments, specs))
+    if not batch or batch[0] % row_blocks:
+        found = placed(found, Spec())
+    return jax.tree.map(lambda values: values[: math.prod(batch)].reshape(batch), found)
 
 
 def _as_rows(array: Array, batch_axes: int, parts: int) -> Array:
     count = math.prod(array.shape[:batch_axes])
     return blocks.pad_to_multiple(array.reshape(count, *array.shape[batch_axes:]), parts)
-
-
-def _as_batch(values: Array, batch: tuple[int, ...]) -> Array:
-    return values[: math.prod(batch)].reshape(batch)
 
 
 def _ordered(values: Array) -> Array:

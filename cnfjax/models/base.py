@@ -139,7 +139,7 @@ def apply(
     """
     require_model(model)
     (x,) = as_floats(x=x)
-    return _apply(model, x, implementation, mesh)
+    return _apply(model, x, implementation, sharded.read_mesh(mesh, (model, x)))
 
 
 def require_model(model: object, name: str = "model") -> None:

@@ -99,7 +99,11 @@ def read_formula(directions: ArrayLike, x: ArrayLike, y: ArrayLike) -> tuple[Arr
         raise ValueError(
             f"x is shaped {x.shape} and y {y.shape}; they need one row for each sample."
         )
-    if directions.ndim == 0 or directions.size == 0 or directions[0].size != x[0].size:
+    if (
+        directions.ndim == 0
+        or directions.size == 0
+        or directions.size * len(x) != x.size * len(directions)
+    ):
         raise ValueError(
             f"directions is shaped {directions.shape} and x {x.shape}; "
             "each direction must be shaped like a sample."

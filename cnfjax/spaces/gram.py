@@ -44,6 +44,12 @@ class Gram(Space):
         self._is_singular = len(strengths) < len(matrix)
         self._blur = scales.max() * noise / np.sqrt(noise if self._is_singular else strengths[0])
 
+    def _adopt(self, factor: Floats, inverse: Floats) -> None:
+        """Use the coordinates that another machine found for this matrix."""
+        if np.abs(factor.T @ factor - self.matrix).max() > 1e-4 * np.abs(self.matrix).max():
+            raise ValueError("factor is not a root of matrix")
+        self._factor, self._inverse = factor, inverse.reshape(factor.shape)
+
     def _place(self, elements: Rows) -> Rows:
         return elements @ like(elements, self._factor.T)[0]
 

@@ -1,0 +1,1 @@
+"""Models outside JAX: in convex solvers, and in files."""

@@ -1,0 +1,222 @@
+"""Pictures of models. This needs the extra `cnfjax[plot]`.
+
+Each function draws on `ax`, or on new axes, and returns them.
+"""
+
+from typing import Any
+
+import jax
+import matplotlib.pyplot as plt
+import numpy as np
+from matplotlib.axes import Axes
+from numpy.typing import ArrayLike
+
+from cnfjax.arguments import finite_array, for_each_entry
+from cnfjax.arrays import Floats, Indices
+from cnfjax.certify.bounds import bounds
+from cnfjax.fitting.report import FitReport
+from cnfjax.host.progress import tracker
+from cnfjax.host.tables import Tables
+from cnfjax.interop.expressions import planes
+from cnfjax.models import Model
+from cnfjax.models.base import require_model
+from cnfjax.models.parts import unwrap
+
+__all__ = ["contours", "directions", "history", "slice"]
+
+_STOPS, _MAX_LINES = 301, 200
+_TABLES = Tables("dense", tracker(False))
+
+
+def slice(
+    model: Model,
+    start: ArrayLike,
+    end: ArrayLike,
+    *,
+    samples: tuple[ArrayLike, ...] | None = None,
+    lipschitz: float | None = None,
+    show_planes: bool = False,
+    ax: Axes | None = None,
+) -> Axes:
+    """The model along a segment: against its input if that is one number, else from 0 to 1.
+
+    Args:
+        model: Any model or raw parameters.
+        start: One end, shaped like an input.
+        end: The other end.
+        samples: `(x, y)` or `(x, y, gradients)`. Each is drawn at its nearest place on the segment,
+            and fades with its distance from there.
+        lipschitz: The function's constant. With exact `samples`, it adds the band from `bounds`.
+        show_planes: Draw up to 200 planes of a piecewise-linear model, coloured as in `directions`.
+        ax: Where to draw.
+    """
+    require_model(model)
+    element = model.element_shape
+    first, last = _point("start", start, element), _point("end", end, element)
+    if (first == last).all():
+        raise ValueError("start and end are the same point.")
+    if lipschitz is not None and samples is None:
+        raise ValueError("lipschitz is for the error band, which needs samples too.")
+    shares, span = np.linspace(0, 1, _STOPS), last - first
+    points, (shift, stretch) = (
+        first + shares[:, None] * span,
+        (first[0], span[0]) if len(span) == 1 else (0, 1),
+    )
+    places, ax = shift + stretch * shares, ax or _new_axes()
+    ax.plot(places, _TABLES.values(model, points), color="black", label="model", zorder=3)
+    if samples is not None:
+        x, y, gradients = (*samples, None)[:3]
+        x, y = finite_array("x", x), finite_array("y", y).ravel()
+        if x.size != y.size * span.size:
+            raise ValueError(
+                f"samples are shaped {x.shape} and {y.shape}; the model takes {element}."
+            )
+        steps = x.reshape(len(y), -1) - first
+        along = steps @ span / (span @ span)
+        away = np.linalg.norm(steps - along[:, None] * span, axis=1) / np.linalg.norm(span)
+        shown = (np.abs(along - 0.5) <= 0.501) & (away <= max(0.1, np.quantile(away, 0.1)))
+        if shown.any():
+            opacity = 1 - 0.85 * away[shown] / max(0.1, away[shown].max())
+            ax.scatter(
+                shift + stretch * along[shown],
+                y[shown],
+                14,
+                "C3",
+                alpha=opacity,
+                label="samples",
+                zorder=4,
+            )
+        if lipschitz is not None:
+            band = bounds(
+                points.reshape(-1, *element),
+                x.reshape(-1, *element),
+                y,
+                lipschitz=lipschitz,
+                gradients=gradients,
+                space=model._space,
+                concave=unwrap(model).concave,
+            )
+            ax.fill_between(places, *band, alpha=0.25, label="certified band")
+    if show_planes:
+        slopes, intercepts = _flat_planes(model)
+        # The planes that come nearest to the model on this segment.
+        heights = slopes @ points[::10].T + intercepts[:, None]
+        gaps = np.abs(heights - _TABLES.values(model, points[::10])).min(1)
+        ax.set_ylim(ax.get_ylim())
+        for plane in np.argsort(gaps)[:_MAX_LINES]:
+            colour = _colours(plane, len(slopes))
+            ax.plot(places[[0, -1]], heights[plane, [0, -1]], color=colour, alpha=0.6, lw=0.9)
+    ax.set(xlabel="x" if len(span) == 1 else "share of the way from start to end", ylabel="value")
+    ax.legend()
+    return ax
+
+
+def contours(
+    model: Model,
+    lower: ArrayLike,
+    upper: ArrayLike,
+    *,
+    entries: tuple[int, int] = (0, 1),
+    ax: Axes | None = None,
+) -> Axes:
+    """Level lines over two entries of the input; for a maximum of planes, over each one's region.
+
+    Args:
+        model: Any model or raw parameters.
+        lower: A corner of a box; one number, or one for each entry.
+        upper: The opposite corner. All other entries stay in the middle of the box.
+        entries: Which to draw, counted in the flattened input.
+        ax: Where to draw.
+    """
+    require_model(model)
+    low, high = (
+        _point("lower", lower, model.element_shape),
+        _point("upper", upper, model.element_shape),
+    )
+    chosen = _entries(entries, len(low))
+    across, up = np.linspace(low[chosen], high[chosen], _STOPS).T
+    grid, middle = np.stack(np.meshgrid(across, up), -1), (low + high) / 2
+    # The model on this plane alone, so that a wide input takes no more memory.
+    parts = unwrap(model).in_entries()
+    middle[chosen] = 0
+    parts = parts.changed(lambda slopes: slopes[:, chosen], shift=middle - parts.origin)
+    sign, ax = -1 if parts.concave else 1, ax or _new_axes()
+    with jax.enable_x64(True):
+        values = parts.offset + sign * _TABLES.values(parts.core, grid.reshape(-1, 2))
+    values = values.reshape(_STOPS, _STOPS)
+    if parts.core._is_table:
+        slopes, intercepts = planes(parts.core)
+        _, active = _TABLES.best_planes(grid.reshape(-1, 2), slopes, intercepts, "")
+        colours = _colours(active.reshape(values.shape), len(slopes))
+        ax.pcolormesh(across, up, colours, alpha=0.45, rasterized=True)
+    else:
+        ax.contourf(across, up, values, 12, alpha=0.45)
+    ax.clabel(
+        ax.contour(across, up, values, 12, colors="black", linewidths=0.7, linestyles="solid"),
+        fontsize=7,
+    )
+    ax.set(xlabel=f"x[{chosen[0]}]", ylabel=f"x[{chosen[1]}]")
+    return ax
+
+
+def directions(
+    model: Model,
+    *,
+    lipschitz: float | None = None,
+    entries: tuple[int, int] = (0, 1),
+    ax: Axes | None = None,
+) -> Axes:
+    """The slopes of a maximum of planes. With `slice(show_planes=True)`, the paper's Figure 2.
+
+    Args:
+        model: A piecewise-linear model.
+        lipschitz: Draw the Euclidean ball of this radius.
+        entries: Which two partial derivatives to draw.
+        ax: Where to draw.
+    """
+    slopes, _ = _flat_planes(model)
+    chosen, ax = _entries(entries, slopes.shape[1]), ax or _new_axes()
+    colours = _colours(np.arange(len(slopes)), len(slopes))
+    ax.scatter(*slopes[:, chosen].T, s=max(3, min(50, 4000 / len(slopes))), c=colours, zorder=3)
+    if lipschitz is not None:
+        ax.add_patch(plt.Circle((0, 0), lipschitz, fill=False, color="0.4", linestyle="--"))
+    ax.set(xlabel=f"slope in x[{chosen[0]}]", ylabel=f"slope in x[{chosen[1]}]", aspect="equal")
+    return ax
+
+
+def history(report: FitReport, *, ax: Axes | None = None) -> Axes:
+    """The training and held-out errors of the best network in a report from `fit`."""
+    if not isinstance(report, FitReport):
+        raise ValueError(
+            f"report must be the second result of `fit`, not a {type(report).__name__}."
+        )
+    ax = ax or _new_axes()
+    ax.plot(report.history.steps, report.history.training, label="training")
+    ax.plot(report.history.steps, report.history.held_out, label="held out")
+    ax.set(xlabel="step", ylabel="error", yscale="log")
+    ax.legend()
+    return ax
+
+
+def _new_axes() -> Axes:
+    return plt.subplots(layout="constrained")[1]
+
+
+def _point(name: str, value: Any, element: tuple[int, ...]) -> Floats:
+    return for_each_entry(name, finite_array(name, value), np.nan, element)
+
+
+def _entries(entries: tuple[int, int], size: int) -> list[int]:
+    if len(set(entries)) != 2 or not set(entries) <= set(range(size)):
+        raise ValueError(f"entries must be two of the model's {size} entries, not {entries}.")
+    return list(entries)
+
+
+def _flat_planes(model: Model) -> tuple[Floats, Floats]:
+    slopes, intercepts = planes(model)
+    return slopes.reshape(len(slopes), -1), intercepts
+
+
+def _colours(planes: Indices, count: int) -> Floats:
+    """Steps of the golden ratio keep neighbours apart, however many there are."""
+    return plt.get_cmap("turbo")(planes * 0.618034 % 1 if count > 12 else (planes + 0.5) / count)

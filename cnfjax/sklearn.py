@@ -1,0 +1,109 @@
+"""The drivers as a scikit-learn estimator. This needs the extra `cnfjax[sklearn]`."""
+
+from collections.abc import Callable
+from typing import Any, Literal, Self
+
+import jax
+import numpy as np
+from numpy.typing import ArrayLike
+from sklearn.base import BaseEstimator, RegressorMixin
+from sklearn.utils.validation import check_is_fitted, check_random_state, validate_data
+
+from cnfjax.arrays import Floats
+from cnfjax.data.samples import read_weights
+from cnfjax.data.shapes import SlopeBounds
+from cnfjax.fitting.fit import fit
+from cnfjax.fitting.reconstruct import reconstruct
+from cnfjax.fitting.regress import regress
+from cnfjax.host.progress import tracker
+from cnfjax.host.tables import Tables
+from cnfjax.spaces import Space
+
+__all__ = ["ConvexRegressor"]
+
+_DRIVERS: dict[str, Callable[..., Any]] = {
+    "regress": regress,
+    "reconstruct": reconstruct,
+    "fit": fit,
+}
+
+
+class ConvexRegressor(RegressorMixin, BaseEstimator):
+    """A convex or concave function of the columns. It fits and predicts in float64.
+
+    Args:
+        method: The driver: `"regress"`, `"reconstruct"` or `"fit"`.
+        space: As in the drivers, like the next five. Rows of fields are flat.
+        alpha: The distance from the subspace V_d; not a penalty, which is `ridge`.
+        lipschitz: A bound on the Lipschitz constant.
+        monotone: +1, -1 or 0; one for all columns or one for each.
+        slope_bounds: `(low, high)` for the partial derivatives.
+        concave: Fit a concave function.
+        ridge: That of `regress`. The other drivers take only 0.
+        options: Any further arguments of the driver, such as `{"loss": "huber"}`.
+        random_state: For `"fit"`. With `None` it has its fixed default key.
+
+    Attributes:
+        model_: The driver's model, with NumPy leaves so that pickling keeps their precision.
+        report_: The driver's report.
+    """
+
+    def __init__(
+        self,
+        method: Literal["regress", "reconstruct", "fit"] = "regress",
+        *,
+        space: Space | None = None,
+        alpha: float | None = None,
+        lipschitz: float | None = None,
+        monotone: ArrayLike | None = None,
+        slope_bounds: SlopeBounds | None = None,
+        concave: bool = False,
+        ridge: float = 0.0,
+        options: dict[str, Any] | None = None,
+        random_state: int | np.random.RandomState | None = None,
+    ) -> None:
+        self.method = method
+        self.space = space
+        self.alpha = alpha
+        self.lipschitz = lipschitz
+        self.monotone = monotone
+        self.slope_bounds = slope_bounds
+        self.concave = concave
+        self.ridge = ridge
+        self.options = options
+        self.random_state = random_state
+
+    def fit(self, X: ArrayLike, y: ArrayLike, sample_weight: ArrayLike | None = None) -> Self:
+        """For `"reconstruct"`, a weight only says whether its row is used."""
+        if self.method not in _DRIVERS:
+            raise ValueError(f"method must be one of {list(_DRIVERS)}, not {self.method!r}.")
+        if self.ridge and self.method != "regress":
+            raise ValueError(f'ridge is for method="regress", not for {self.method!r}.')
+        x, values = validate_data(self, X, y, dtype=np.float64, y_numeric=True)
+        shared = "space", "alpha", "lipschitz", "monotone", "slope_bounds", "concave"
+        options = {name: getattr(self, name) for name in shared} | {"progress": False}
+        if self.method == "regress":
+            options |= {"weights": sample_weight, "ridge": self.ridge}
+        elif self.method == "fit":
+            options |= {"weights": sample_weight, "key": self._key()}
+        elif sample_weight is not None:
+            is_used = read_weights(sample_weight, len(x)) > 0
+            x, values = x[is_used], values[is_used]
+        element = getattr(self.space, "element_shape", None) or ()
+        x = x.reshape(-1, *element) if len(element) > 1 and np.prod(element) == x.shape[1] else x
+        with jax.enable_x64(True):
+            model, self.report_ = _DRIVERS[self.method](x, values, **options | (self.options or {}))
+        self.model_ = jax.device_get(model)
+        return self
+
+    def predict(self, X: ArrayLike) -> Floats:
+        """The model's values. Columns with names must come in the order that they had in `fit`."""
+        check_is_fitted(self)
+        x = validate_data(self, X, dtype=np.float64, reset=False)
+        with jax.enable_x64(True):
+            return Tables("auto", tracker(False)).values(self.model_, x)
+
+    def _key(self) -> jax.Array | None:
+        if self.random_state is None:
+            return None
+        return jax.random.key(check_random_state(self.random_state).randint(2**31 - 1))

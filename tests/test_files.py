@@ -1,0 +1,147 @@
+"""Files come back bit for bit, old ones keep opening, and bad ones say what is wrong."""
+
+import json
+import pickle
+from pathlib import Path
+
+import equinox as eqx
+import jax
+import numpy as np
+import pytest
+
+from cnfjax import Functional, MaxAffine, load, save, spaces
+from tests.zoo import EVERYTHING, GRID, specimen, values_of
+
+pytestmark = pytest.mark.quick_compile
+
+RELEASED = [p for p in sorted(Path(__file__).parent.glob("files/*/*.npz")) if p.stem != "values"]
+
+
+@pytest.fixture
+def path(tmp_path):
+    return tmp_path / "model.npz"
+
+
+def rewrite(path, header=(), **changes):
+    with np.load(path) as file:
+        arrays = dict(file)
+    arrays["header"] = json.dumps(json.loads(arrays["header"].item()) | dict(header)).encode()
+    for name, change in changes.items():
+        arrays[name] = change(arrays[name])
+    np.savez(path, **arrays)
+
+
+@pytest.mark.parametrize("name", EVERYTHING)
+def test_round_trip(name, path):
+    save(path, specimen(name))
+    (leaves, structure), (found, found_structure) = map(
+        jax.tree.flatten, (specimen(name), load(path))
+    )
+    assert found_structure == structure
+    assert [(a.dtype, a.shape, a.tobytes()) for a in found] == [
+        (a.dtype, a.shape, a.tobytes()) for a in leaves
+    ]
+    np.testing.assert_array_equal(values_of(load(str(path))), values_of(specimen(name)))
+    assert list(path.parent.iterdir()) == [path]
+
+
+@pytest.mark.parametrize("file", RELEASED, ids=lambda p: f"{p.parent.name}-{p.stem}")
+def test_files_of_every_released_version_open(file):
+    with np.load(file.with_stem("values")) as values:
+        np.testing.assert_allclose(values_of(load(file)), values[file.stem], rtol=2e-5, atol=2e-5)
+
+
+def test_each_kind_has_a_released_file():
+    assert {name.replace(" ", "_") for name in EVERYTHING} <= {file.stem for file in RELEASED}
+
+
+def test_float64_is_kept_or_announced(path):
+    with jax.enable_x64(True):
+        save(path, MaxAffine([0.1], [1e-9]))
+        assert load(path).slopes[0] == 0.1
+    with pytest.warns(UserWarning, match="rounded to float32"):
+        assert load(path).slopes[0] == np.float32(0.1)
+    rewrite(path, **{"model.slopes": lambda a: 1e50 * a})
+    with pytest.raises(ValueError, match="beyond the range of float32"):
+        load(path)
+
+
+def test_a_failed_write_leaves_the_old_file(path, monkeypatch):
+    save(path, specimen("planes"))
+    before, negative = path.read_bytes(), specimen("network of rank two")
+    negative = eqx.tree_at(lambda net: net.layers[1].weights, negative, replace_fn=lambda w: -w)
+    own_kernel = spaces.RKHS(lambda s, t: 1 + s * t, GRID)
+    for model, message in [
+        (
+            Functional(specimen("raw uneven"), space=own_kernel),
+            "kernel is your own function.*no code",
+        ),
+        (negative, r"not admissible.*layers\.1\.weights"),
+        ((specimen("planes"), None), "pair"),
+    ]:
+        with pytest.raises(ValueError, match=message):
+            save(path, model)
+
+    def full_disk(file, **arrays):
+        file.write(b"PK")
+        raise OSError("No space left on device")
+
+    monkeypatch.setattr(np, "savez", full_disk)
+    with pytest.raises(OSError, match="No space"):
+        save(path, specimen("relu"))
+    assert path.read_bytes() == before
+    assert list(path.parent.iterdir()) == [path]
+
+
+def test_truncated_and_damaged_files(path):
+    save(path, specimen("concave fields"))
+    whole = path.read_bytes()
+    inside = whole.index(np.asarray(specimen("concave fields").core.slopes).tobytes())
+    flipped = whole[:inside] + bytes([whole[inside] ^ 1]) + whole[inside + 1 :]
+    for content in *(whole[:size] for size in (0, 2, 100, len(whole) // 2, -1)), flipped:
+        path.write_bytes(content)
+        with pytest.raises(ValueError, match="truncated or damaged"):
+            load(path)
+
+
+@pytest.mark.parametrize(
+    "write",
+    [
+        lambda path: path.write_text("x,y\n1,2\n"),
+        lambda path: path.write_bytes(pickle.dumps({"a": 1})),
+        lambda path: np.savez(path, weights=np.ones(3)),
+        lambda path: np.savez(path, header=np.array({"format": "cnfjax"})),
+        lambda path: np.savez(path, header='{"format": "other", "version": 1}'),
+    ],
+)
+def test_foreign_files(write, path):
+    write(path)
+    with pytest.raises(ValueError, match="not a cnfjax model file"):
+        load(path)
+
+
+@pytest.mark.parametrize(
+    ("name", "header", "changes", "message"),
+    [
+        ("planes", {"version": 2}, {}, "version 2, from a newer cnfjax"),
+        ("planes", {"model": {"kind": "os.system"}}, {}, "damaged"),
+        ("planes", {}, {"model.slopes": lambda a: a[:2]}, "do not fit together"),
+        ("planes", {}, {"model.intercepts": np.negative}, "intercepts has inf"),
+        (
+            "raw uneven",
+            {},
+            {"model.unconstrained.slopes": lambda a: a * np.nan},
+            "slopes has a NaN",
+        ),
+        ("network of rank two", {}, {"model.layers.0.weights": np.negative}, "weights has -"),
+        ("network of rank two", {}, {"model.layers.1.gates": lambda a: a + 1}, r"gates .*\[0, 1\]"),
+        ("smooth in RKHS", {}, {"model.core.terms.1.weights": np.negative}, "not admissible"),
+        ("smooth in RKHS", {}, {"model.space.factor": np.square}, "not a root"),
+        ("subspace", {}, {"model.basis": lambda a: 2 * a}, "not orthonormal"),
+    ],
+)
+def test_newer_and_inadmissible_files(name, header, changes, message, path):
+    save(path, specimen(name))
+    rewrite(path, header, **changes)
+    with pytest.raises(ValueError, match=message):
+        load(path)

@@ -1,0 +1,85 @@
+"""One small model of each kind. `python -m tests.zoo FOLDER` saves them, with their values."""
+
+import functools
+import sys
+from pathlib import Path
+
+import jax
+import numpy as np
+
+import cnfjax
+from cnfjax import Functional, MaxAffine, representer, spaces
+from tests.references import network, scrambled, smooth_model
+
+GRID = np.array([0, 0.3, 1])
+
+
+def _reconstruction(shape, sign=1, **options):
+    rng = np.random.default_rng(0)
+    x = 2 + rng.normal(size=(12, 2)) @ rng.normal(size=(2, int(np.prod(shape))))
+    y = sign * (np.square(x).mean(1) - 7)
+    return cnfjax.reconstruct(x.reshape(12, *shape), y, concave=sign < 0, **options)[0]
+
+
+def _placed(core, space, **options):
+    return Functional(
+        core, space=space, origin=np.float32([1, -2, 0.5]), offset=np.float32(3), **options
+    )
+
+
+def _cold():
+    model = smooth_model(1)
+    for terms in model.terms:
+        terms.temperatures[0] = 0
+    return model
+
+
+_MODELS = {
+    "planes": lambda: MaxAffine(np.float32([1, -2, 9]), np.float32([0, 1, -np.inf])),
+    "concave fields": lambda: _reconstruction((2, 3), -1, space=spaces.L2(([0, 1], GRID))),
+    "subspace": lambda: _reconstruction((130,), space=spaces.Sobolev(np.arange(130) / 130)),
+    "trainable planes": lambda: cnfjax.to_params(_reconstruction((3,), space=spaces.L2(GRID))),
+    "relu": lambda: cnfjax.to_relu_mlp([-1.0, 1.0, 3.0], [-2.0, 0.0, 2.0], [2.0, 0.0, 2.0]),
+    "raw uneven": lambda: scrambled(network("uneven"), 0),
+    "network of rank two": lambda: cnfjax.constrain(scrambled(network("rank two"), 1)),
+    "network in Gram": lambda: _placed(network("no skips"), spaces.Gram(np.ones((3, 3)))),
+    "smooth in RKHS": lambda: _placed(
+        smooth_model(0), spaces.RKHS(representer.Matern(), GRID), concave=True
+    ),
+    "cold and nested": lambda: _placed(
+        _placed(_cold(), spaces.Euclidean(), concave=True), spaces.Weighted([1, 0, 4])
+    ),
+    "trainable smooth": lambda: cnfjax.to_params(_placed(smooth_model(2), None)),
+}
+_OTHERS = {
+    "space": lambda: spaces.RKHS(representer.Polynomial(3), GRID),
+    "expansion": lambda: representer.solve(
+        representer.Gaussian(0.5), GRID, GRID**2, basis="constant"
+    )[0],
+}
+MODELS, EVERYTHING = list(_MODELS), [*_MODELS, *_OTHERS]
+
+
+@functools.cache
+def specimen(name):
+    with jax.enable_x64(False):
+        return (_MODELS | _OTHERS)[name]()
+
+
+def probes(item):
+    shape = getattr(item, "element_shape", ())
+    return 3 * np.sin(np.arange(5 * np.prod(shape)) ** 2).reshape(5, *shape)
+
+
+def values_of(item):
+    return np.asarray(getattr(item, "norm", item)(probes(item)))
+
+
+if __name__ == "__main__":
+    folder = Path(sys.argv[1])
+    folder.mkdir(parents=True)
+    for name in EVERYTHING:
+        cnfjax.save(folder / f"{name.replace(' ', '_')}.npz", specimen(name))
+    np.savez(
+        folder / "values.npz", **{n.replace(" ", "_"): values_of(specimen(n)) for n in EVERYTHING}
+    )
