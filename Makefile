@@ -8,8 +8,7 @@ demo: $(VENV)/.examples $(VENV)/.prices
 	$(BIN)/python notebooks/quickstart.py
 
 notebooks: demo
-	$(BIN)/python notebooks/training_loop.py
-	$(BIN)/python notebooks/quotes_and_bands.py
+	ls notebooks/*.py | grep -v quickstart | xargs -n 1 -P 2 $(BIN)/python
 
 test: $(VENV)/.test
 	$(BIN)/pytest -q -n 2 --dist worksteal
@@ -26,6 +25,7 @@ benchmarks: $(VENV)/.benchmarks $(VENV)/.prices build/klax/.installed
 	$(BIN)/python -m benchmarks.reconstruction
 	$(BIN)/python -m benchmarks.regression
 	$(BIN)/python -m benchmarks.bounds
+	$(BIN)/python -m benchmarks.curves
 	$(BIN)/python -m benchmarks.certificates
 	$(BIN)/python -m benchmarks.paper
 	$(BIN)/python -m benchmarks.fitting --klax build/klax/bin/python

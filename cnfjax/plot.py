@@ -148,7 +148,7 @@ def contours(
         slopes, intercepts = planes(parts.core)
         _, active = _TABLES.best_planes(grid.reshape(-1, 2), slopes, intercepts, "")
         colours = _colours(active.reshape(values.shape), len(slopes))
-        ax.pcolormesh(across, up, colours, alpha=0.45, rasterized=True)
+        ax.pcolormesh(across, up, 0.55 + 0.45 * colours, rasterized=True)
     else:
         ax.contourf(across, up, values, 12, alpha=0.45)
     ax.clabel(
@@ -177,7 +177,13 @@ def directions(
     slopes, _ = _flat_planes(model)
     chosen, ax = _entries(entries, slopes.shape[1]), ax or _new_axes()
     colours = _colours(np.arange(len(slopes)), len(slopes))
-    ax.scatter(*slopes[:, chosen].T, s=max(3, min(50, 4000 / len(slopes))), c=colours, zorder=3)
+    ax.scatter(
+        slopes[:, chosen[0]],
+        slopes[:, chosen[1]],
+        s=max(3, min(50, 4000 / len(slopes))),
+        c=colours,
+        zorder=3,
+    )
     if lipschitz is not None:
         ax.add_patch(plt.Circle((0, 0), lipschitz, fill=False, color="0.4", linestyle="--"))
     ax.set(xlabel=f"slope in x[{chosen[0]}]", ylabel=f"slope in x[{chosen[1]}]", aspect="equal")

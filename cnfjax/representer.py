@@ -125,8 +125,8 @@ def solve(
     with jax.enable_x64(True):
         total = float(jnp.sum(loss_of(jnp.asarray(predicted), y)))
         objective = total + float(penalty_of(jnp.asarray(norm)))
-    arrays = map(jnp.asarray, (x, coefficients, to_basis @ found.free))
-    return Expansion(*arrays, kernel=kernel, basis=basis), ExpansionReport(
+    centers, weights, free_weights = map(jnp.asarray, (x, coefficients, to_basis @ found.free))
+    return Expansion(centers, weights, free_weights, kernel, basis), ExpansionReport(
         objective=objective, loss=total, norm=float(norm), converged=found.converged
     )
 

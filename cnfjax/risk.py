@@ -126,7 +126,7 @@ def _learn(
     risks, penalties = samples.values + samples.offset, np.zeros(len(slopes))
     if not coherent:
         penalties, _ = tables.best_planes(slopes, samples.elements, -risks, "placing planes")
-    model = Functional(MaxAffine(slopes, -penalties))
+    model = Functional(MaxAffine(jnp.asarray(slopes), jnp.asarray(-penalties)))
 
     errors = np.abs(tables.values(model, samples.elements) - risks)
     size = max(np.abs(samples.elements).max(), np.abs(risks).max())

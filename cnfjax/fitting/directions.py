@@ -3,6 +3,7 @@
 import contextlib
 from typing import NamedTuple
 
+import jax.numpy as jnp
 import numpy as np
 
 from cnfjax.arrays import Floats, Indices
@@ -35,7 +36,7 @@ class Planes(NamedTuple):
     lipschitz: float  # the stated one, or else the smallest that the data allows
 
     def model(self, samples: Samples) -> Functional:
-        return samples.model(MaxAffine(self.slopes, self.intercepts))
+        return samples.model(MaxAffine(jnp.asarray(self.slopes), jnp.asarray(self.intercepts)))
 
 
 def from_gradients(request: Request, partials: Floats) -> Planes:

@@ -73,7 +73,7 @@ class Positions:
         reach, weights = 2 * np.linalg.norm(points, axis=1).max(), []
         for sample in self.tables.track(range(count), "choosing weightings"):
             normals, room = self._constraints(points, sample)
-            aim = aims[sample] / max(1, np.linalg.norm(aims[sample]))
+            aim = aims[sample] / np.maximum(1, np.linalg.norm(aims[sample]))
             found = nearest_mixture(vertices, normals, room + self.rounding, aim, self.rounding)
             if found.excess > self.rounding and self.slack > self.rounding:
                 found = nearest_mixture(vertices, normals, room + self.slack, aim, self.rounding)

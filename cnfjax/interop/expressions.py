@@ -36,7 +36,7 @@ def planes(model: Model) -> tuple[Floats, Floats]:
     parts = unwrap(model).around_zero()
     core, sign = parts.core, -1 if parts.concave else 1
     if isinstance(core, MaxAffine):
-        slopes, intercepts = np.asarray(core.slopes), np.asarray(core.intercepts)
+        slopes, intercepts = core.slopes, core.intercepts
     elif isinstance(core, CNF) and core._starts_with_maximum and len(core.layers) == 2:
         first, last = core.layers
         weight = 1.0 if last.weights is None else last.weights.item()
@@ -48,7 +48,8 @@ def planes(model: Model) -> tuple[Floats, Floats]:
             "model is a network, and not one maximum of planes. Use `to_cvxpy`; or for cuts, take "
             "its value and `jax.grad` at any points."
         )
-    return sign * slopes.reshape(-1, *model.element_shape), parts.offset + sign * intercepts
+    shaped = np.asarray(slopes).reshape(-1, *model.element_shape)
+    return sign * shaped, parts.offset + sign * np.asarray(intercepts)
 
 
 def to_cvxpy(model: Model, variable: "cvxpy.Expression") -> "cvxpy.Expression":

@@ -80,7 +80,7 @@ def load(path: str | os.PathLike[str]) -> Any:
 
     leaves = [leaf for leaf in jax.tree.leaves(model) if isinstance(leaf, np.ndarray)]
     doubles = [leaf[np.isfinite(leaf)] for leaf in leaves if leaf.dtype == np.float64]
-    if doubles and not jax.config.jax_enable_x64:
+    if doubles and jax.dtypes.canonicalize_dtype(np.float64) != np.float64:
         remedy = "Call jax.config.update('jax_enable_x64', True) first to keep it whole."
         if any((np.abs(leaf) > np.finfo(np.float32).max).any() for leaf in doubles):
             raise ValueError(f"{path} holds float64 numbers beyond the range of float32. {remedy}")

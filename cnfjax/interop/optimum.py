@@ -94,7 +94,7 @@ def _optimum(model: Model, concave: bool, box: Any, below: Any, equal: Any) -> O
         raise ValueError(f"model is {kind}, so only `{call}` is a convex problem.")
     low = for_each_entry("lower", box[0], -np.inf, element)
     high = for_each_entry("upper", box[1], np.inf, element)
-    below, equal = _read_rows("ub", *below, element), _read_rows("eq", *equal, element)
+    below, equal = _read_rows("ub", below, element), _read_rows("eq", equal, element)
     if ((low > high) | (low == np.inf) | (high == -np.inf)).any():
         return Optimum(None, sign * np.inf, "infeasible")
 
@@ -152,8 +152,8 @@ def _solve(problem: Any) -> str:
     return problem.status
 
 
-def _read_rows(kind: str, matrix: Any, limits: Any, element: tuple[int, ...]) -> tuple[Any, Floats]:
-    size = int(np.prod(element))
+def _read_rows(kind: str, given: Any, element: tuple[int, ...]) -> tuple[Any, Floats]:
+    (matrix, limits), size = given, int(np.prod(element))
     if (matrix is None) != (limits is None):
         raise ValueError(f"A_{kind} and b_{kind} go together; pass both or neither.")
     if matrix is None:

@@ -81,7 +81,7 @@ class RKHS(Gram):
 
     def evaluate(self, a: ArrayLike, points: ArrayLike) -> Array:
         """Each element's values at the points: the batch axes of `a`, then those of `points`."""
-        a, points = as_floats(a=a, points=points)
+        a, points = as_floats(a=jnp.asarray(a), points=jnp.asarray(points))
         batch = batch_shape("a", a.shape, self.element_shape, "the space has")
         table = sections(self.kernel, points, jnp.asarray(self.centers, a.dtype))
         values = contract("bc,...c->b...", a.reshape(-1, a.shape[-1]), table)

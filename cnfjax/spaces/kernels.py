@@ -48,7 +48,7 @@ class Matern:
 
     def __call__(self, s: ArrayLike, t: ArrayLike) -> Array:
         r = root(2 * self.nu * _squared_distance(s, t, self.length_scale))
-        return {0.5: 1, 1.5: 1 + r, 2.5: 1 + r + r**2 / 3}[self.nu] * jnp.exp(-r)
+        return {0.5: r**0, 1.5: 1 + r, 2.5: 1 + r + r**2 / 3}[self.nu] * jnp.exp(-r)
 
 
 @dataclass(frozen=True)
