@@ -1,9 +1,19 @@
+import os
+
 import jax
 import pytest
 from hypothesis import HealthCheck, settings
+from threadpoolctl import threadpool_limits
 
 from cnfjax.kernel import fused
 
+# Each core has a worker of its own, so more threads would only wait for each other.
+threadpool_limits(1)
+# XLA's older code generator compiles in half the time. A flag that it no longer knows is fatal.
+if jax.__version_info__ < (0, 11):
+    os.environ.setdefault(
+        "XLA_FLAGS", "--xla_cpu_use_fusion_emitters=false --xla_cpu_parallel_codegen_split_count=1"
+    )
 jax.config.update("jax_num_cpu_devices", 4)
 fused.INTERPRET = jax.default_backend() != "gpu"
 
