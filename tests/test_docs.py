@@ -1,4 +1,5 @@
 import re
+import runpy
 from pathlib import Path
 
 import pytest
@@ -14,3 +15,15 @@ EXAMPLES = {
 @pytest.mark.parametrize("page", EXAMPLES)
 def test_examples_run(page):
     exec(compile(EXAMPLES[page], page, "exec"), {})
+
+
+def test_the_reference_is_up_to_date():
+    reference = runpy.run_path(str(ROOT / "docs/make_reference.py"))["reference"]()
+    assert (ROOT / "docs/api.md").read_text(encoding="utf-8") == reference
+
+
+def test_the_map_of_the_paper_names_real_tests():
+    named = re.findall(r"(\w+\.py)::(\w+)", (ROOT / "docs/paper.md").read_text(encoding="utf-8"))
+    assert named
+    for file, test in named:
+        assert f"def {test}(" in (ROOT / "tests" / file).read_text(encoding="utf-8")

@@ -133,6 +133,11 @@ def test_planes_that_are_switched_off_leave_no_infinite_leaf():
     assert params(2.0) == pytest.approx(2)
 
 
+def test_to_params_keeps_the_shape_of_an_element():
+    field = np.arange(6.0).reshape(2, 3)
+    assert to_params(MaxAffine(np.stack([field, -field]), [1.0, 0.0]))(field) == pytest.approx(56)
+
+
 def test_a_smooth_model_is_no_cnf():
     with pytest.raises(ValueError, match="strict=True"):
         to_cnf(smooth_model(0))

@@ -107,6 +107,7 @@ def test_coordinates_are_an_isometry_under_jit(name):
         (lambda: L2(GRID).norm(np.ones((6, 5))), r"\(6, 5\), but the space has .*\(6,\)"),
         (lambda: reconstruct(X[:, :5], X[:, 0], space=L2(GRID)), r"\(5,\), but the space"),
         (lambda: reconstruct(X, X[:, 0], space="L2"), "space must be one from"),
+        (lambda: reconstruct(np.eye(3, 9000), [0, 1, 2], monotone=1), "9,000 entries.*regrid"),
         (lambda: reconstruct(X, X[:, 0], alpha=-1), "alpha must be"),
         (lambda: regress(X, X[:, 0], space=SPACES["singular Gram"][0], monotone=1), "singular"),
         (lambda: fit(X, X[:, 0], space=SPACES["zero weight"][0], slope_bounds=(1, 2)), "entry 1"),
@@ -214,6 +215,12 @@ def test_alpha_gives_the_fewest_axes_and_keeps_the_shape(driver, options):
     assert report.residual == pytest.approx(tails[report.dimension])
     assert report.rmse < 0.1 * y.std()
     assert "monotone" not in options or slopes_of(model, 9 * RNG.normal(size=(64, 12))).min() >= 0
+
+
+def test_many_columns_in_wildly_different_units_lose_nothing():
+    z = np.random.default_rng(0).uniform(-1, 1, (200, 2))
+    _, report = reconstruct(np.repeat(z * [1e6, 1e-6], 100, axis=1), np.square(z).sum(1))
+    assert report.max_error < 1e-3
 
 
 def test_fit_trains_in_the_subspace_and_on_from_a_model():

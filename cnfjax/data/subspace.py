@@ -9,7 +9,7 @@ from cnfjax.arguments import positive_number
 from cnfjax.arrays import Floats
 from cnfjax.data.samples import Samples
 from cnfjax.data.shapes import Shape
-from cnfjax.data.whitening import principal_axes
+from cnfjax.data.whitening import MAX_SCALE_RATIO, principal_axes
 
 # Up to this many coordinates, a basis would save nothing.
 _WIDE = 128
@@ -30,6 +30,9 @@ def confine(
         return samples, shape
     if not 0 < 2 * samples.hull.rank <= samples.points.shape[1]:
         return samples, shape
+    spreads = samples.points.std(0)[samples.hull.to_user.any(0)]
+    if spreads.max() > MAX_SCALE_RATIO * spreads.min():
+        return samples, shape  # a basis would mix the narrow columns into the wide ones' rounding
     return _rebased(samples), Shape.ball(samples.hull.rank, shape.lipschitz)
 
 

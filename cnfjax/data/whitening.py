@@ -11,7 +11,7 @@ from cnfjax.arrays import Floats
 _NEGLIGIBLE = 1e-14
 # When slopes are compared by length, no column counts as more than this many times wider than
 # the narrowest: double precision could not weigh the two against each other.
-_MAX_SCALE_RATIO = 1e9
+MAX_SCALE_RATIO = 1e9
 _MAX_WORK = 2**40
 
 
@@ -70,7 +70,7 @@ def whiten(points: Floats, steps: Floats) -> Whitening:
         if kept.sum() + 8 <= len(kept):
             break
 
-    capped = np.minimum(spread, _MAX_SCALE_RATIO * spread.min(initial=np.inf))
+    capped = np.minimum(spread, MAX_SCALE_RATIO * spread.min(initial=np.inf))
     factor = strengths[kept, None] * axes[kept] * capped
     rotation, scales, user_axes = np.linalg.svd(factor, full_matrices=False)
     to_user = np.zeros((len(scales), centred.shape[1]))

@@ -19,6 +19,7 @@ from cnfjax.models import Functional, MaxAffine
 
 # Without gradients every sample is compared with every other. The limit is on N^2 (d + 8).
 _MAX_WORK = 2**39
+_MAX_WALL_WORK = 2**40
 # With no stated constant, the slope across V_d may be this many times a typical one along it.
 _UNSEEN_STEEPNESS = 8
 
@@ -73,7 +74,7 @@ def planes_of(request: Request, directions: Floats, lipschitz: float) -> Planes:
 
 def _subgradients(request: Request) -> tuple[Floats, float]:
     samples, shape, allowance, tables = request
-    _check_size(samples)
+    _check_size(samples, int(shape.bounded.sum()))
     hull = samples.hull
     if hull.rank == 0:
         flat = shape.flattest[None]
@@ -127,8 +128,14 @@ def _intercepts(request: Request, slopes: Floats) -> tuple[Floats, Indices]:
     return -conjugate, touched
 
 
-def _check_size(samples: Samples) -> None:
+def _check_size(samples: Samples, bounded: int) -> None:
     count, dim = samples.points.shape
+    if max(count, 64) * bounded**3 > _MAX_WALL_WORK:
+        raise ValueError(
+            f"monotone or slope_bounds bound {bounded:,} entries, too many for {count:,} rows "
+            f"without gradients: N n^3 may be {_MAX_WALL_WORK:.2g}. Pass gradients; or use a "
+            "coarser grid and `regrid`, which keeps a model increasing or decreasing."
+        )
     most = int((_MAX_WORK / (min(dim, count) + 8)) ** 0.5)
     if count > most:
         raise ValueError(

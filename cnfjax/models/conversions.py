@@ -59,6 +59,8 @@ def to_params(model: Model) -> Params:
     parts = unwrap(model)
     core = jax.tree.map(lambda leaf: jnp.asarray(leaf, parts.dtype), parts.trainable().core)
     if not isinstance(model, Functional):
+        if isinstance(core, CNF) and core.basis is None:
+            core = dataclasses.replace(core, slopes=core.slopes.reshape(-1, *model.element_shape))
         return unconstrain(core)
     scales, gain = natural_units(core)
     factors = jnp.asarray(scales[None] / gain, core._planes()[0].dtype)
