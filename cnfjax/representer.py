@@ -98,9 +98,8 @@ def solve(
             start / max(1, np.abs(features @ start).max()),
         )
     else:
-        found = (least_squares if loss == "squared" else soft_margin)(
-            features, free, y, regularizer
-        )
+        exact = least_squares if loss == "squared" else soft_margin
+        found = exact(features, free, y, regularizer)
     if not found.converged:
         warnings.warn(
             "The solver stopped short of a stationary point. The loss and the regularizer must be "
@@ -109,14 +108,9 @@ def solve(
         )
 
     coefficients = axes @ (found.penalised / roots) / np.where(scales > 0, scales, np.inf)
-    predicted, norm = (
-        features @ found.penalised + free @ found.free,
-        np.linalg.norm(found.penalised),
-    )
-    if (
-        jnp.finfo(jnp.result_type(float)).eps * (np.abs(coefficients) @ scales) * scales.max()
-        > 1e-2 * np.abs(y).max()
-    ):
+    predicted = features @ found.penalised + free @ found.free
+    norm, terms = np.linalg.norm(found.penalised), np.abs(coefficients) @ scales * scales.max()
+    if float(jnp.finfo(jnp.result_type(float)).eps) * terms > 1e-2 * np.abs(y).max():
         warnings.warn(
             "The coefficients are so large that their terms cancel beyond the precision in use. "
             "Raise regularizer, or call jax.config.update('jax_enable_x64', True) first.",
@@ -155,8 +149,8 @@ def embed(
     if not isinstance(space, RKHS):
         raise ValueError(f"space must be a spaces.RKHS, not {space!r}.")
     penalty = positive_number("regularizer", regularizer, or_zero=True)
-    places = [read_points(f"points[{i}]", curve) for i, curve in enumerate(points)]
-    heights = [finite_array(f"values[{i}]", curve) for i, curve in enumerate(values)]
+    places = [read_points(f"points[{i}]", curve) for i, curve in enumerate(_rows(points))]
+    heights = [finite_array(f"values[{i}]", curve) for i, curve in enumerate(_rows(values))]
     if len(places) != len(heights) or not places:
         raise ValueError(f"points lists {len(places)} curves and values {len(heights)}.")
     for index, (x, y) in enumerate(zip(places, heights, strict=True)):
@@ -169,6 +163,11 @@ def embed(
     tables = np.split(table, np.cumsum([len(x) for x in places])[:-1])
     fits = [least_squares(t, t[:, :0], y, penalty) for t, y in zip(tables, heights, strict=True)]
     return np.array([fit.penalised for fit in fits]) @ space._inverse
+
+
+def _rows(curves: Any) -> Any:
+    """Iterating over a DataFrame would give the names of its columns."""
+    return curves if isinstance(curves, list | tuple) else np.atleast_1d(curves)
 
 
 def _read_objective(loss: Any, regularizer: Any, y: Floats) -> tuple[Any, Any]:

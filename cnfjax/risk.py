@@ -16,7 +16,8 @@ from numpy.typing import ArrayLike
 
 from cnfjax.arguments import finite_array, positive_number
 from cnfjax.arrays import Floats
-from cnfjax.data.samples import Samples, distinct_rows, read_samples
+from cnfjax.data.reading import read_samples
+from cnfjax.data.samples import Samples, distinct_rows
 from cnfjax.fitting.report import ReconstructionReport
 from cnfjax.fitting.scenarios import Positions, exact_probabilities
 from cnfjax.host.progress import tracker

@@ -10,7 +10,7 @@ from sklearn.base import BaseEstimator, RegressorMixin
 from sklearn.utils.validation import check_is_fitted, check_random_state, validate_data
 
 from cnfjax.arrays import Floats
-from cnfjax.data.samples import read_weights
+from cnfjax.data.reading import read_weights
 from cnfjax.data.shapes import SlopeBounds
 from cnfjax.fitting.fit import fit
 from cnfjax.fitting.reconstruct import reconstruct

@@ -43,7 +43,7 @@ def test_float64_is_refused(x64):
 @pytest.mark.skipif(jax.default_backend() == "gpu", reason="there is a GPU")
 def test_no_fallback_without_a_gpu(monkeypatch):
     monkeypatch.setattr(fused, "INTERPRET", False)
-    with pytest.raises(ValueError, match="needs an NVIDIA GPU"):
+    with pytest.raises(ValueError, match=r"needs (an NVIDIA GPU|Pallas)"):
         max_affine(np.ones(5), np.ones((3, 5)), np.ones(3), implementation="gpu")
 
 

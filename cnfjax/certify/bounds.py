@@ -8,7 +8,8 @@ from numpy.typing import ArrayLike
 from cnfjax.arguments import finite_array, positive_number
 from cnfjax.arrays import Floats, Indices
 from cnfjax.certify.interpolants import Interpolants
-from cnfjax.data.samples import Samples, read_samples
+from cnfjax.data.reading import read_samples
+from cnfjax.data.samples import Samples
 from cnfjax.host.progress import tracker
 from cnfjax.host.tables import Tables
 from cnfjax.spaces import Space

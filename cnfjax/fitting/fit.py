@@ -15,7 +15,8 @@ from numpy.typing import ArrayLike
 
 from cnfjax.arguments import positive_integer
 from cnfjax.certify.steepest import lipschitz_lower_bound
-from cnfjax.data.samples import Samples, read_samples, warn_if_independent
+from cnfjax.data.reading import read_samples
+from cnfjax.data.samples import Samples, warn_if_independent
 from cnfjax.data.shapes import Shape, SlopeBounds, read_shape
 from cnfjax.data.standard import Standard, standardise
 from cnfjax.data.subspace import confine, extent

@@ -12,6 +12,7 @@ from cnfjax.host.progress import Track
 _PATCH_SIZE = 1000
 _RIDGE = 1e-8  # of the mean kernel value; nearly dependent samples blow up without it
 _METRIC_ROUNDS = 3
+_FAINT = 1e-2
 
 
 def estimate_gradients(hull: Whitening, values: Floats, track: Track) -> Floats:
@@ -43,14 +44,19 @@ def _learn_metric(points: Floats, values: Floats, standard: Floats) -> Floats:
     if rank < 2 or len(points) < 2 * rank + 4:
         return standard
     metric, (gradients, error) = standard, _spline(points, values, standard)
+    # Unless whitening helps, the faintest axes are taken for noise, and no stretch revives them.
+    strengths = np.linalg.norm(standard, axis=0)
+    damping = standard / np.hypot(strengths, _FAINT * strengths.max()) @ (standard / strengths).T
     for attempt in range(1 + _METRIC_ROUNDS):
         if error <= 1e-9 * values.std():
             break
         variances, axes = np.linalg.eigh(np.cov(gradients.T))
-        proposal = axes * (variances / variances.max() + 1e-6) ** 0.25 if attempt else np.eye(rank)
+        stretches = axes * (variances / variances.max() + 1e-6) ** 0.25
+        proposal = damping @ stretches if attempt else np.eye(rank)
         proposal_gradients, proposal_error = _spline(points, values, proposal)
         if proposal_error < 0.95 * error:
             metric, gradients, error = proposal, proposal_gradients, proposal_error
+            damping = damping if attempt else np.eye(rank)
         elif attempt:
             break
     return metric

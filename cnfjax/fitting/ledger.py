@@ -8,7 +8,7 @@ import numpy as np
 
 from cnfjax.arguments import finite_array
 from cnfjax.arrays import Floats
-from cnfjax.data.samples import read_samples, read_slopes
+from cnfjax.data.reading import read_samples, read_slopes
 
 Oracle = Callable[[Floats], Any]
 

@@ -9,7 +9,8 @@ from numpy.typing import ArrayLike
 
 from cnfjax.arguments import positive_number
 from cnfjax.data import refusals
-from cnfjax.data.samples import read_samples, read_slopes, warn_if_independent
+from cnfjax.data.reading import read_samples, read_slopes
+from cnfjax.data.samples import warn_if_independent
 from cnfjax.data.shapes import SlopeBounds, read_shape
 from cnfjax.data.subspace import confine, extent
 from cnfjax.fitting.directions import Planes, Request, from_gradients, from_values

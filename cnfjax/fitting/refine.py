@@ -11,7 +11,8 @@ from scipy.spatial.distance import cdist
 from cnfjax.arguments import finite_array, positive_integer, positive_number
 from cnfjax.arrays import Floats
 from cnfjax.certify.interpolants import Interpolants
-from cnfjax.data.samples import Samples, read_samples
+from cnfjax.data.reading import read_samples
+from cnfjax.data.samples import Samples
 from cnfjax.data.shapes import Shape, SlopeBounds, read_shape
 from cnfjax.fitting.directions import Planes, Request, from_gradients, from_values
 from cnfjax.fitting.ledger import Ledger, Oracle

@@ -9,7 +9,8 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from cnfjax.arguments import positive_number
-from cnfjax.data.samples import read_samples, warn_if_independent
+from cnfjax.data.reading import read_samples
+from cnfjax.data.samples import warn_if_independent
 from cnfjax.data.shapes import SlopeBounds, read_shape
 from cnfjax.data.standard import standardise
 from cnfjax.data.subspace import confine, extent

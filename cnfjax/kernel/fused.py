@@ -10,7 +10,6 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 from jax.experimental import pallas as pl
-from jax.experimental.pallas import triton
 
 from cnfjax.kernel import blocks
 from cnfjax.kernel.blocks import Winner, ceil_div
@@ -77,7 +76,7 @@ def search(
         partial(_kernel, tiling=tiling, steps=steps, resident=resident),
         out_shape=jax.eval_shape(lambda: blocks.no_winner(shape, x.dtype, locate)),
         grid=(row_tiles, shares),
-        compiler_params=triton.CompilerParams(num_warps=tiling.warps, num_stages=tiling.stages),
+        compiler_params=None if INTERPRET else _triton_settings(tiling),
         interpret=INTERPRET,
         name="max_affine",
     )(left, right, None if packed else padded_intercepts)
@@ -85,6 +84,12 @@ def search(
         planes = jnp.take_along_axis(planes, blocks.first_best(values.T)[None], 0)[0, :rows]
     best = Winner(values.max(0)[:rows], planes)
     return blocks.rescan(x, slopes, intercepts, best, tiling.planes if packed else 1)
+
+
+def _triton_settings(tiling: Tiling) -> Any:
+    from jax.experimental.pallas import triton
+
+    return triton.CompilerParams(num_warps=tiling.warps, num_stages=tiling.stages)
 
 
 def _kernel(

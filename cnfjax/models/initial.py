@@ -2,7 +2,6 @@
 
 import functools
 import math
-import numbers
 from collections.abc import Sequence
 from typing import Any
 
@@ -10,6 +9,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
+from cnfjax.arguments import positive_integer
 from cnfjax.models.cnf import CNF, Layer
 from cnfjax.models.params import Params, unconstrain
 from cnfjax.models.partitions import Groups, group_count, read_groups, unit_count
@@ -62,8 +62,7 @@ def init(
         )
     sizes: dict[str, Any] = {"dim": dim, "planes": planes, "rank": 1 if rank is None else rank}
     for name, size in [*sizes.items(), *(("each of widths", width) for width in widths)]:
-        if not isinstance(size, numbers.Integral) or int(size) < 1:
-            raise ValueError(f"{name} must be a positive integer, not {size!r}.")
+        positive_integer(name, size)
     if rank is not None and rank > dim:
         raise ValueError(f"rank must be at most dim, {dim}, not {rank}.")
     layers = []
