@@ -223,6 +223,16 @@ def test_many_columns_in_wildly_different_units_lose_nothing():
     assert report.max_error < 1e-3
 
 
+def test_curves_given_to_a_few_decimals_predict_as_well_as_exact_ones():
+    grid, errors = np.linspace(0, 1, 30), []
+    for digits in 4, 15:
+        x = curves(grid, 500, modes=5)[0].round(digits)
+        y = np.abs(x[:, 3]) + np.exp(x[:, 20])
+        model, _ = reconstruct(x[:300], y[:300], space=L2(grid))
+        errors.append(relative_rmse(model(x[300:]), y[300:]))
+    assert errors[0] < 1.2 * errors[1]
+
+
 def test_fit_trains_in_the_subspace_and_on_from_a_model():
     grid = np.linspace(0, 1, 300)
     (x, y), (queries, truth) = curves(grid, 64), curves(grid, 64, 1)
