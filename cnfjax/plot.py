@@ -57,35 +57,17 @@ def slice(
         raise ValueError("start and end are the same point.")
     if lipschitz is not None and samples is None:
         raise ValueError("lipschitz is for the error band, which needs samples too.")
-    shares, span = np.linspace(0, 1, _STOPS), last - first
-    points, (shift, stretch) = (
-        first + shares[:, None] * span,
-        (first[0], span[0]) if len(span) == 1 else (0, 1),
-    )
-    places, ax = shift + stretch * shares, ax or _new_axes()
+    points, ax = np.linspace(first, last, _STOPS), ax or _new_axes()
+    places = points[:, 0] if len(first) == 1 else np.linspace(0, 1, _STOPS)
     ax.plot(places, _TABLES.values(model, points), color="black", label="model", zorder=3)
     if samples is not None:
         x, y, gradients = (*samples, None)[:3]
         x, y = finite_array("x", x), finite_array("y", y).ravel()
-        if x.size != y.size * span.size:
+        if x.size != y.size * first.size:
             raise ValueError(
                 f"samples are shaped {x.shape} and {y.shape}; the model takes {element}."
             )
-        steps = x.reshape(len(y), -1) - first
-        along = steps @ span / (span @ span)
-        away = np.linalg.norm(steps - along[:, None] * span, axis=1) / np.linalg.norm(span)
-        shown = (np.abs(along - 0.5) <= 0.501) & (away <= max(0.1, np.quantile(away, 0.1)))
-        if shown.any():
-            opacity = 1 - 0.85 * away[shown] / max(0.1, away[shown].max())
-            ax.scatter(
-                shift + stretch * along[shown],
-                y[shown],
-                14,
-                "C3",
-                alpha=opacity,
-                label="samples",
-                zorder=4,
-            )
+        _draw_samples(ax, places, points, x.reshape(len(y), -1), y)
         if lipschitz is not None:
             band = bounds(
                 points.reshape(-1, *element),
@@ -98,15 +80,8 @@ def slice(
             )
             ax.fill_between(places, *band, alpha=0.25, label="certified band")
     if show_planes:
-        slopes, intercepts = _flat_planes(model)
-        # The planes that come nearest to the model on this segment.
-        heights = slopes @ points[::10].T + intercepts[:, None]
-        gaps = np.abs(heights - _TABLES.values(model, points[::10])).min(1)
-        ax.set_ylim(ax.get_ylim())
-        for plane in np.argsort(gaps)[:_MAX_LINES]:
-            colour = _colours(plane, len(slopes))
-            ax.plot(places[[0, -1]], heights[plane, [0, -1]], color=colour, alpha=0.6, lw=0.9)
-    ax.set(xlabel="x" if len(span) == 1 else "share of the way from start to end", ylabel="value")
+        _draw_planes(ax, places[::10], points[::10], model)
+    ax.set(xlabel="x" if len(first) == 1 else "share of the way from start to end", ylabel="value")
     ax.legend()
     return ax
 
@@ -202,6 +177,27 @@ def history(report: FitReport, *, ax: Axes | None = None) -> Axes:
     ax.set(xlabel="step", ylabel="error", yscale="log")
     ax.legend()
     return ax
+
+
+def _draw_samples(ax: Axes, places: Floats, points: Floats, x: Floats, y: Floats) -> None:
+    steps, span = x - points[0], points[-1] - points[0]
+    along = steps @ span / (span @ span)
+    away = np.linalg.norm(steps - along[:, None] * span, axis=1) / np.linalg.norm(span)
+    shown = (np.abs(along - 0.5) <= 0.501) & (away <= max(0.1, np.quantile(away, 0.1)))
+    if shown.any():
+        opacity = 1 - 0.85 * away[shown] / max(0.1, away[shown].max())
+        across = places[0] + (places[-1] - places[0]) * along[shown]
+        ax.scatter(across, y[shown], 14, "C3", alpha=opacity, label="samples", zorder=4)
+
+
+def _draw_planes(ax: Axes, places: Floats, points: Floats, model: Model) -> None:
+    """Those that come nearest to the model at the points."""
+    slopes, intercepts = _flat_planes(model)
+    heights = slopes @ points.T + intercepts[:, None]
+    gaps = np.abs(heights - _TABLES.values(model, points)).min(1)
+    ax.set_ylim(ax.get_ylim())
+    for plane in np.argsort(gaps)[:_MAX_LINES]:
+        ax.plot(places, heights[plane], color=_colours(plane, len(slopes)), alpha=0.6, lw=0.9)
 
 
 def _new_axes() -> Axes:

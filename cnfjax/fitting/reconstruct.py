@@ -83,9 +83,8 @@ def reconstruct(
         raise ValueError("Pass gradients or directions, not both: each sets the model's slopes.")
     if tolerance is not None:
         tolerance = positive_number("tolerance", tolerance, or_zero=True)
-    samples = read_samples(
-        x, y, gradients, concave=concave, dtype=np.dtype(jnp.result_type(float)), space=space
-    )
+    dtype = np.dtype(jnp.result_type(float))
+    samples = read_samples(x, y, gradients, concave=concave, dtype=dtype, space=space)
     shape = read_shape(samples.space, lipschitz, monotone, slope_bounds, concave)
     samples, shape = confine(samples, shape, alpha, gradients is not None or directions is not None)
     tables = Tables(implementation, tracker(progress), mesh)
@@ -113,9 +112,8 @@ def reconstruct(
         planes = _within_tolerance(request, planes, tolerance)
 
     model = planes.model(samples)
-    asked = (
-        np.inf if (directions is not None or alpha is not None) and tolerance is None else tolerance
-    )
+    may_miss = directions is not None or alpha is not None
+    asked = np.inf if may_miss and tolerance is None else tolerance
     return model, _report(request, planes, model, asked)
 
 
