@@ -28,6 +28,8 @@ class Functional(Model):
         concave: Whether the core is negated.
         basis: If not `None`, the core takes `basis @ coordinates`. Its rows span V_d. They must be
             orthonormal, which `lipschitz_bound` takes on trust.
+        columns: The names of the input's entries, if the samples came as a frame. A frame with
+            these names is read by name, in any order.
     """
 
     core: Model
@@ -37,6 +39,7 @@ class Functional(Model):
     offset: Array | None = None
     concave: bool = eqx.field(default=False, static=True)
     basis: Array | None = None
+    columns: tuple[str, ...] | None = eqx.field(default=None, static=True)
 
     @property
     def element_shape(self) -> tuple[int, ...]:
