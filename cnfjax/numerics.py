@@ -21,7 +21,10 @@ def flatten(elements: Array) -> Array:
 def magnitude(array: Array, axis: int | None = None) -> Array:
     """A positive constant to divide by, so that squares stay in range."""
     largest = lax.stop_gradient(jnp.abs(array).max(axis, keepdims=axis is not None))
-    return jnp.where(largest == 0, 1, largest)
+    # XLA divides by multiplying with the reciprocal, which must not underflow.
+    return jnp.where(
+        largest == 0, 1, jnp.minimum(largest, 0.5 / float(jnp.finfo(largest.dtype).tiny))
+    )
 
 
 def root(squares: Array) -> Array:
@@ -37,6 +40,14 @@ def lengths(vectors: Array) -> Array:
 def norm_rounding(dim: int, dtype: jnp.dtype) -> float:
     """A bound on the relative rounding error of a Euclidean norm, in any order of summation."""
     return (dim / 4 + 3) * float(jnp.finfo(dtype).eps)
+
+
+def underflow(slopes: Array, count: Array | float) -> Array:
+    """What `count` numbers lose when XLA flushes them to zero; nothing if all slopes are zero."""
+    # A comparison would flush them too, so this reads the bits after the sign.
+    bits = lax.bitcast_convert_type(slopes, f"uint{8 * slopes.dtype.itemsize}")
+    lost = lax.stop_gradient(jnp.asarray(count, slopes.dtype)) * float(jnp.finfo(slopes.dtype).tiny)
+    return jnp.where((bits << 1).any(), lost, 0)
 
 
 def in_batches(evaluate: Callable[[Array], Array], x: Array, units: int) -> Array:

@@ -11,7 +11,7 @@ import numpy as np
 from matplotlib.axes import Axes
 from numpy.typing import ArrayLike
 
-from cnfjax.arguments import finite_array, for_each_entry
+from cnfjax.arguments import column_names, finite_array, for_each_entry, in_column_order
 from cnfjax.arrays import Floats, Indices
 from cnfjax.certify.bounds import bounds
 from cnfjax.fitting.report import FitReport
@@ -52,7 +52,7 @@ def slice(
     """
     require_model(model)
     element = model.element_shape
-    first, last = _point("start", start, element), _point("end", end, element)
+    first, last = _point("start", start, model), _point("end", end, model)
     if (first == last).all():
         raise ValueError("start and end are the same point.")
     if lipschitz is not None and samples is None:
@@ -62,6 +62,9 @@ def slice(
     ax.plot(places, _TABLES.values(model, points), color="black", label="model", zorder=3)
     if samples is not None:
         x, y, gradients = (*samples, None)[:3]
+        columns = model._columns or column_names(x)
+        gradients = in_column_order("gradients", gradients, columns)
+        x = in_column_order("x", x, columns)
         x, y = finite_array("x", x), finite_array("y", y).ravel()
         if x.size != y.size * first.size:
             raise ValueError(
@@ -76,7 +79,7 @@ def slice(
                 lipschitz=lipschitz,
                 gradients=gradients,
                 space=model._space,
-                concave=unwrap(model).concave,
+                concave=model._is_concave,
             )
             ax.fill_between(places, *band, alpha=0.25, label="certified band")
     if show_planes:
@@ -104,10 +107,7 @@ def contours(
         ax: Where to draw.
     """
     require_model(model)
-    low, high = (
-        _point("lower", lower, model.element_shape),
-        _point("upper", upper, model.element_shape),
-    )
+    low, high = _point("lower", lower, model), _point("upper", upper, model)
     chosen = _entries(entries, len(low))
     across, up = np.linspace(low[chosen], high[chosen], _STOPS).T
     grid, middle = np.stack(np.meshgrid(across, up), -1), (low + high) / 2
@@ -130,7 +130,7 @@ def contours(
         ax.contour(across, up, values, 12, colors="black", linewidths=0.7, linestyles="solid"),
         fontsize=7,
     )
-    ax.set(xlabel=f"x[{chosen[0]}]", ylabel=f"x[{chosen[1]}]")
+    ax.set(xlabel=_label(model, chosen[0]), ylabel=_label(model, chosen[1]))
     return ax
 
 
@@ -161,7 +161,8 @@ def directions(
     )
     if lipschitz is not None:
         ax.add_patch(plt.Circle((0, 0), lipschitz, fill=False, color="0.4", linestyle="--"))
-    ax.set(xlabel=f"slope in x[{chosen[0]}]", ylabel=f"slope in x[{chosen[1]}]", aspect="equal")
+    across, up = (f"slope in {_label(model, entry)}" for entry in chosen)
+    ax.set(xlabel=across, ylabel=up, aspect="equal")
     return ax
 
 
@@ -204,8 +205,13 @@ def _new_axes() -> Axes:
     return plt.subplots(layout="constrained")[1]
 
 
-def _point(name: str, value: Any, element: tuple[int, ...]) -> Floats:
-    return for_each_entry(name, finite_array(name, value), np.nan, element)
+def _point(name: str, value: Any, model: Model) -> Floats:
+    point = finite_array(name, in_column_order(name, value, model._columns))
+    return for_each_entry(name, point, np.nan, model.element_shape)
+
+
+def _label(model: Model, entry: int) -> str:
+    return f"x[{entry}]" if model._columns is None else model._columns[entry]
 
 
 def _entries(entries: tuple[int, int], size: int) -> list[int]:

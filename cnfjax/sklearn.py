@@ -9,6 +9,7 @@ from numpy.typing import ArrayLike
 from sklearn.base import BaseEstimator, RegressorMixin
 from sklearn.utils.validation import check_is_fitted, check_random_state, validate_data
 
+from cnfjax.arguments import column_names, in_column_order, real_array
 from cnfjax.arrays import Floats
 from cnfjax.data.reading import read_weights
 from cnfjax.data.shapes import SlopeBounds
@@ -17,6 +18,7 @@ from cnfjax.fitting.reconstruct import reconstruct
 from cnfjax.fitting.regress import regress
 from cnfjax.host.progress import tracker
 from cnfjax.host.tables import Tables
+from cnfjax.models.inputs import difference
 from cnfjax.spaces import Space
 
 __all__ = ["ConvexRegressor"]
@@ -79,7 +81,9 @@ class ConvexRegressor(RegressorMixin, BaseEstimator):
             raise ValueError(f"method must be one of {list(_DRIVERS)}, not {self.method!r}.")
         if self.ridge and self.method != "regress":
             raise ValueError(f'ridge is for method="regress", not for {self.method!r}.')
-        x, values = validate_data(self, X, y, dtype=np.float64, y_numeric=True)
+        checked, values = validate_data(self, X, y, dtype="numeric", y_numeric=True)
+        # A frame goes on as it is, since the driver reads its names and each column's type.
+        x: Any = checked if column_names(X) is None else X
         shared = "space", "alpha", "lipschitz", "monotone", "slope_bounds", "concave"
         options = {name: getattr(self, name) for name in shared} | {"progress": False}
         if self.method == "regress":
@@ -88,9 +92,11 @@ class ConvexRegressor(RegressorMixin, BaseEstimator):
             options |= {"weights": sample_weight, "key": self._key()}
         elif sample_weight is not None:
             is_used = read_weights(sample_weight, len(x)) > 0
-            x, values = x[is_used], values[is_used]
+            x = x.filter(is_used) if hasattr(x, "schema") else x[is_used]
+            values = values[is_used]
         element = getattr(self.space, "element_shape", None) or ()
-        x = x.reshape(-1, *element) if len(element) > 1 and np.prod(element) == x.shape[1] else x
+        if len(element) > 1 and np.prod(element) == x.shape[1]:
+            x = real_array("X", x).reshape(-1, *element)
         with jax.enable_x64(True):
             model, self.report_ = _DRIVERS[self.method](x, values, **options | (self.options or {}))
         self.model_ = jax.device_get(model)
@@ -99,9 +105,12 @@ class ConvexRegressor(RegressorMixin, BaseEstimator):
     def predict(self, X: ArrayLike) -> Floats:
         """The model's values. Columns with names must come in the order that they had in `fit`."""
         check_is_fitted(self)
-        x = validate_data(self, X, dtype=np.float64, reset=False)
+        checked = validate_data(self, X, dtype="numeric", reset=False)
+        x = checked if column_names(X) is None else in_column_order("X", X, self.model_._columns)
+        model, origins = self.model_._centred()
         with jax.enable_x64(True):
-            return Tables("auto", tracker(False)).values(self.model_, x)
+            steps = difference("X", x, tuple(np.ravel(origin) for origin in origins))
+            return Tables("auto", tracker(False)).values(model, steps)
 
     def _key(self) -> jax.Array | None:
         if self.random_state is None:

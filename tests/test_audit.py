@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 from hypothesis import given
 
-from cnfjax import MaxAffine, audit, constrain, jensen_gap
+from cnfjax import Functional, MaxAffine, audit, constrain, jensen_gap, to_params
 from tests.references import network, scrambled, seeds
 
 pytestmark = pytest.mark.quick_compile
@@ -71,6 +71,14 @@ def test_concave_functions_fail_at_every_scale(scale):
     for choice in (0, 2, 4):
         assert not audit_convex(choice, -scale, POINTS, KEY).passed
         assert not audit_convex(choice, -1.0, scale * POINTS, KEY).passed
+
+
+def test_a_model_is_audited_for_its_own_sign():
+    convex = MaxAffine(MATRIX, np.zeros(16))
+    concave = Functional(convex, concave=True)
+    for model in concave, to_params(concave), Functional(concave, concave=True):
+        assert audit(model, POINTS, key=KEY, chords=1).passed
+    assert not audit(convex, POINTS, key=KEY, chords=1, concave=True).passed
 
 
 def test_the_largest_slope_is_near_the_constant_and_not_above():

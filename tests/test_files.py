@@ -123,7 +123,7 @@ def test_foreign_files(write, path):
 @pytest.mark.parametrize(
     ("name", "header", "changes", "message"),
     [
-        ("planes", {"version": 2}, {}, "version 2, from a newer cnfjax"),
+        ("planes", {"version": 3}, {}, "version 3, from a newer cnfjax"),
         ("planes", {"model": {"kind": "os.system"}}, {}, "damaged"),
         ("planes", {}, {"model.slopes": lambda a: a[:2]}, "do not fit together"),
         ("planes", {}, {"model.intercepts": np.negative}, "intercepts has inf"),
@@ -145,3 +145,17 @@ def test_newer_and_inadmissible_files(name, header, changes, message, path):
     rewrite(path, header, **changes)
     with pytest.raises(ValueError, match=message):
         load(path)
+
+
+def test_saving_keeps_the_mode_and_errors_name_the_path(path):
+    path.touch(0o600)
+    save(path, specimen("planes"))
+    assert path.stat().st_mode & 0o777 == 0o600
+    for target, error in (
+        (path.with_name("no") / "m.npz", FileNotFoundError),
+        (path.parent, OSError),
+    ):
+        with pytest.raises(error) as caught:
+            save(target, specimen("planes"))
+        assert caught.value.filename == str(target)
+        assert ".saving" not in str(caught.value)

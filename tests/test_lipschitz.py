@@ -19,7 +19,9 @@ from cnfjax import (
     product_bound,
     to_cnf,
 )
+from cnfjax.models import CNF, Layer
 from cnfjax.models.slope_sets import hull
+from cnfjax.models.smooth import Norms, Pools, Sum
 from tests.references import definition, network, scrambled, seeds, smooth_model
 
 pytestmark = pytest.mark.quick_compile
@@ -114,3 +116,24 @@ def test_a_constant_has_bounds_of_zero():
     assert lipschitz_bound(model) < 1e-9
     assert lipschitz_lower_bound(model).value == 0
     assert np.isfinite(jax.jit(jax.grad(model))(np.zeros(3, np.float32))).all()
+
+
+@pytest.mark.parametrize("size", [1e-44, 3e-39, 1.1e-38, 1.3e-38, 1e-37, 1e-23, 1e19, 9e37, 2e38])
+def test_the_bound_holds_at_the_ends_of_the_range(size):
+    slope = np.float32([size, 0.9 * size, -0.2 * size])
+    truth, zeros = np.linalg.norm(slope.astype(float)), np.zeros(1, np.float32)
+    planes = MaxAffine(slope[None], zeros)
+    assert truth <= float(lipschitz_bound(planes)) <= 1.00001 * truth + 1e-37
+    assert float(lipschitz_lower_bound(planes).value) <= truth
+
+    # The same function, with its size in a weight or in the slopes.
+    unit = (slope.astype(float) / size).astype(np.float32)
+    for slopes, weight in (slope, 1), (unit, size), (slope, 1e30 if size < 1 else 1e-30):
+        weights = np.float32([weight])
+        truth = float(weights[0]) * np.linalg.norm(slopes.astype(float))
+        layers = Layer(None, zeros), Layer(weights[None], zeros)
+        terms = (kind(slopes[None, None], zeros[None], zeros, weights) for kind in (Pools, Norms))
+        smooth = [Sum(0 * unit, zeros[0], (term,)) for term in terms]
+        for model in CNF(slopes[None], zeros, layers), *smooth:
+            assert truth <= float(lipschitz_bound(model))
+        assert truth <= float(product_bound(CNF(slopes[None], zeros, layers)))

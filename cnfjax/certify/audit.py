@@ -10,9 +10,9 @@ import numpy as np
 from jax import Array, lax
 from jax.typing import ArrayLike
 
-from cnfjax.arguments import finite_array, positive_integer, positive_number
+from cnfjax.arguments import finite_array, in_column_order, positive_integer, positive_number
 from cnfjax.certify.climbing import climb
-from cnfjax.certify.jensen import Function, require_callable
+from cnfjax.certify.jensen import Function, columns_of, require_callable
 from cnfjax.certify.sampling import CHORDS_PER_BLOCK, survey
 from cnfjax.certify.subject import subject_of
 from cnfjax.kernel import as_floats
@@ -69,7 +69,7 @@ def audit(
         key: A JAX random key.
         tolerance: The largest gap that passes. By default, what rounding can explain, judged from
             the dtype and from the values and slopes seen.
-        concave: Test for concavity.
+        concave: Test for concavity. A concave model is tested for that in any case.
         space: The norm for `max_slope`. By default a model's own, and otherwise the Euclidean.
         chords: At least so many random chords are tested.
 
@@ -82,6 +82,7 @@ def audit(
     """
     require_callable(f)
     if not isinstance(points, Array):  # which may be traced
+        points = in_column_order("points", points, columns_of(f))
         checked = finite_array("points", points)
         points = checked.astype(np.float32) if np.asarray(points).dtype == np.float32 else checked
     (points,) = as_floats(points=points)
@@ -92,6 +93,7 @@ def audit(
             tolerance = positive_number("tolerance", tolerance, or_zero=True)
         tolerance = jnp.asarray(tolerance, points.dtype)
     space = f._space if space is None and isinstance(f, Model) else space
+    concave = concave or (isinstance(f, Model) and f._is_concave)
     blocks = -(-positive_integer("chords", chords) // CHORDS_PER_BLOCK)
     settings = -1 if concave else 1, blocks, read_space(space, points.shape[1:], "points")
     if isinstance(f, Model):

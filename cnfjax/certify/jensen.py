@@ -7,8 +7,11 @@ import jax.numpy as jnp
 from jax import Array
 from jax.typing import ArrayLike
 
+from cnfjax.arguments import column_names
 from cnfjax.kernel import as_floats
 from cnfjax.models import Model
+from cnfjax.models.expansion import Expansion
+from cnfjax.models.inputs import read_points
 
 Function = Model | Callable[[Array], ArrayLike]
 
@@ -28,6 +31,8 @@ def jensen_gap(f: Function, a: ArrayLike, b: ArrayLike, t: ArrayLike) -> Array:
         -1.0
     """
     require_callable(f)
+    columns = columns_of(f) or column_names(a)
+    a, b, t = read_points("a", a, columns), read_points("b", b, columns), read_points("t", t)
     a, b, t = as_floats(a=a, b=b, t=t)
     with jax.numpy_rank_promotion("allow"):
         a, b = jnp.broadcast_arrays(a, b)
@@ -44,6 +49,10 @@ def jensen_gap(f: Function, a: ArrayLike, b: ArrayLike, t: ArrayLike) -> Array:
     at_a, at_b, inside, t = as_floats(a=f(a), b=f(b), between=f(between), t=t)
     with jax.numpy_rank_promotion("allow"):
         return inside - t * at_a - (1 - t) * at_b
+
+
+def columns_of(f: Function) -> tuple[str, ...] | None:
+    return f._columns if isinstance(f, Model) else f.columns if isinstance(f, Expansion) else None
 
 
 def require_callable(f: object) -> None:

@@ -16,16 +16,23 @@ def check_admissible(tree: Any) -> None:
     try:
         if isinstance(tree, Model):
             jax.eval_shape(apply, tree, np.zeros(tree.element_shape, np.float32))
+            _check_columns(tree._columns, tree.element_shape)
         elif isinstance(tree, Expansion):
             jax.eval_shape(lambda f: f(f.centers[0]), tree)
+            _check_columns(tree.columns, tree.centers.shape[1:])
     except (AttributeError, IndexError, TypeError, ValueError) as error:
         raise ValueError(f"its arrays do not fit together ({error})") from None
+
+
+def _check_columns(columns: Any, element: tuple[int, ...]) -> None:
+    if columns is not None and list(map(type, columns)) != [str] * np.prod(element, dtype=int):
+        raise ValueError(f"columns must have a name for each entry of an input shaped {element}")
 
 
 def _check_values(tree: Any, path: str) -> None:
     if isinstance(tree, Functional):
         _require_finite(path, {"origin": tree.origin, "offset": tree.offset, "basis": tree.basis})
-        if tree.basis is not None and np.linalg.norm(np.float64(tree.basis), 2) > 1 + 1e-6:
+        if tree.basis is not None and np.linalg.norm(np.asarray(tree.basis, float), 2) > 1 + 1e-6:
             raise ValueError(f"{path}basis is not orthonormal, so no Lipschitz bound would hold")
         _check_values(tree.core, path + "core.")
     elif isinstance(tree, MaxAffine):

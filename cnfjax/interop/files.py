@@ -2,6 +2,7 @@
 
 import json
 import os
+import shutil
 import tempfile
 import warnings
 import zipfile
@@ -27,7 +28,7 @@ _ZIP_START = b"PK\x03\x04"
 def save(path: str | os.PathLike[str], model: Saved) -> None:
     """Write a model, raw parameters, a space or an expansion to one `.npz` file, at exactly `path`.
 
-    The file is replaced in one step, so a failed write leaves the old one whole.
+    The file is replaced in one step, so a failed write leaves the old one whole. It keeps its mode.
 
     Raises:
         ValueError: For what could not be loaded again: a kernel or basis that is your own callable,
@@ -39,21 +40,28 @@ def save(path: str | os.PathLike[str], model: Saved) -> None:
             "save(path, model), and drivers return a pair: model, report."
         )
     arrays: dict[str, Any] = {}
-    header = {
-        "format": _FORMAT,
-        "version": schema.VERSION,
-        "model": schema.encode(model, "model", arrays),
-    }
+    tree = schema.encode(model, "model", arrays)
+    header = {"format": _FORMAT, "version": schema.version_of(tree), "model": tree}
     try:
         check_admissible(model)
     except ValueError as error:
         raise ValueError(f"model is not admissible, so it was not saved: {error}.") from None
-    target = Path(path).resolve()
+    try:
+        _write(Path(path).resolve(), {"header": np.array(json.dumps(header).encode())} | arrays)
+    except OSError as error:
+        if error.filename is None:
+            raise
+        raise OSError(error.errno, error.strerror, os.fspath(path)) from None
+
+
+def _write(target: Path, arrays: dict[str, Any]) -> None:
     with tempfile.TemporaryDirectory(dir=target.parent, prefix=".saving-") as folder:
         with open(draft := Path(folder, "model"), "wb") as file:
-            np.savez(file, header=np.array(json.dumps(header).encode()), **arrays)
+            np.savez(file, **arrays)
             file.flush()
             os.fsync(file.fileno())
+        if target.exists():
+            shutil.copymode(target, draft)
         draft.replace(target)
 
 

@@ -1,4 +1,4 @@
-"""Format version 1: a tree as JSON that refers to named arrays. `docs/files.md` describes it."""
+"""The file format: a tree as JSON that refers to named arrays. `docs/files.md` describes it."""
 
 from typing import Any
 
@@ -13,7 +13,7 @@ from cnfjax.models.relu_mlp import ExtremumMLP, ReluMLP
 from cnfjax.models.smooth import Norms, Pools, Sum
 from cnfjax.spaces import kernels
 
-VERSION = 1
+VERSION = 2
 
 # These names are in users' files. Changing one takes a new version and a migration.
 _KINDS: dict[str, tuple[type, str]] = {
@@ -39,7 +39,16 @@ _KINDS: dict[str, tuple[type, str]] = {
     "Gram": (spaces.Gram, "matrix"),
     "RKHS": (spaces.RKHS, "kernel centers"),
 }
+# Version 2 adds the field `columns` to these. It is written only where there are names.
+_NAMED = Functional, Units, Expansion
 _NAMES = {kind: name for name, (kind, _) in _KINDS.items()}
+
+
+def version_of(node: Any) -> int:
+    """The oldest version that holds this JSON, so that older releases open all that they can."""
+    if not isinstance(node, dict):
+        return 1
+    return 2 if "columns" in node else max(map(version_of, node.values()))
 
 
 def encode(node: Any, path: str, arrays: dict[str, np.ndarray]) -> Any:
@@ -71,6 +80,8 @@ def encode(node: Any, path: str, arrays: dict[str, np.ndarray]) -> Any:
         fields = node._arguments() | roots
     else:
         fields = {field: getattr(node, field) for field in _KINDS[name][1].split()}
+    if isinstance(node, _NAMED) and node.columns is not None:
+        fields["columns"] = node.columns
     return {"kind": name} | {key: encode(v, f"{path}.{key}", arrays) for key, v in fields.items()}
 
 
@@ -83,8 +94,9 @@ def decode(node: Any, arrays: dict[str, np.ndarray]) -> Any:
     if "array" in node:
         return arrays[node["array"]]
     kind, names = _KINDS[node["kind"]]
+    fields = names.split() + ["columns"] * (kind in _NAMED and "columns" in node)
     with jax.enable_x64(True):
-        made = kind(**{name: decode(node[name], arrays) for name in names.split()})
+        made = kind(**{name: decode(node[name], arrays) for name in fields})
     if isinstance(made, spaces.Gram):
         made._adopt(decode(node["factor"], arrays), decode(node["inverse"], arrays))
     return made if isinstance(made, Units) else jax.device_get(made)

@@ -13,7 +13,8 @@ from jax import Array
 from jax.sharding import Mesh
 from jax.typing import ArrayLike
 
-from cnfjax.kernel import Implementation, as_floats, max_affine, sharded
+from cnfjax.kernel import Implementation, as_floats, max_affine, search_named, sharded
+from cnfjax.models import inputs
 from cnfjax.models.slope_sets import SlopeSet
 from cnfjax.numerics import contract
 from cnfjax.spaces import Space
@@ -45,6 +46,19 @@ class Model(eqx.Module):
     def _space(self) -> Space | None:
         """None if it is Euclidean."""
         return None
+
+    @property
+    def _columns(self) -> tuple[str, ...] | None:
+        """The names of an input's entries, if they have any."""
+        return None
+
+    @property
+    def _is_concave(self) -> bool:
+        return False
+
+    def _centred(self) -> tuple["Model", tuple[ArrayLike, ...]]:
+        """A model that gives the same values at `x - sum(origins)`, and those origins."""
+        return self, ()
 
     @property
     def _is_table(self) -> bool:
@@ -129,7 +143,8 @@ def apply(
 
     Args:
         model: Any model, or what `init` or `to_params` returned.
-        x: Elements shaped like the model's samples, after any leading batch axes.
+        x: Elements shaped like the model's samples, after any leading batch axes. A frame is read
+            by the names of its columns, if the model has them.
         implementation: For a maximum of planes; see `max_affine`.
         mesh: Devices to share the work. A maximum of planes is split as in `max_affine`; any other
             model is copied to each device, and the rows are split.
@@ -138,8 +153,12 @@ def apply(
         One value for each element.
     """
     require_model(model)
-    (x,) = as_floats(x=x)
-    return _apply(model, x, implementation, sharded.read_mesh(mesh, (model, x)))
+    search_named(implementation)
+    points = inputs.gather("x", x, model._columns)
+    batch_shape("x", points.shape, model.element_shape, "the model takes")
+    model, origins = model._centred() if inputs.needs_rounding(points) else (model, ())
+    points = inputs.rounded("x", points, origins)
+    return _apply(model, points, implementation, sharded.read_mesh(mesh, (model, points)))
 
 
 def require_model(model: object, name: str = "model") -> None:
@@ -159,9 +178,8 @@ def in_one_precision(model: Model, *arrays: Array) -> tuple[Model, list[Array]]:
 @eqx.filter_jit
 def _apply(model: Model, x: Array, implementation: Implementation, mesh: Mesh | None) -> Array:
     shape = model.element_shape
-    batch = batch_shape("x", x.shape, shape, "the model takes")
     model, (x,) = in_one_precision(model, x)
-    x = x.reshape(*batch, math.prod(shape))
+    x = x.reshape(*x.shape[: x.ndim - len(shape)], math.prod(shape))
     maximum = functools.partial(max_affine, implementation=implementation)
     if mesh is None or model._is_table:
         return model._evaluate(x, functools.partial(maximum, mesh=mesh))

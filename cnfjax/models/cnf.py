@@ -1,6 +1,7 @@
 """The convex neural functional of Definition 2.2."""
 
 import dataclasses
+import math
 from typing import Any, Self
 
 import equinox as eqx
@@ -12,7 +13,7 @@ from cnfjax.models.base import ArrayMap, Change, Core, Maximum
 from cnfjax.models.enclosures import Enclosures
 from cnfjax.models.partitions import Groups
 from cnfjax.models.slope_sets import SlopeSet
-from cnfjax.numerics import contract, flatten, in_batches, lengths
+from cnfjax.numerics import contract, flatten, in_batches, lengths, underflow
 
 _MAX_SHAPE_ENTRIES = 2**25
 
@@ -152,6 +153,25 @@ class CNF(Core):
         )
         return dataclasses.replace(self, layers=layers)
 
+    def _underflow(self) -> Array:
+        """How much of any slope can be lost where tiny weights, slopes and products are flushed."""
+        # In units of the smallest normal number: at most `size` for a weight, and 1 for a product.
+        stretch = 1.0 if self.basis is None else 1 + jnp.abs(self.basis).sum()
+        slopes, dim = [flatten(self.slopes)], math.prod(self.element_shape)
+        size = stretch * lengths(slopes[0]).max()
+        lost = 2 * dim * (stretch + (0 if self.basis is None else size))
+        for layer in self.layers:
+            if layer.weights is not None:
+                growth = layer.weights.sum(1).max()
+                size, lost = (
+                    growth * size,
+                    growth * lost + layer.weights.shape[1] * (size + 2 * dim),
+                )
+            if layer.skips is not None:
+                size, lost = size + stretch * lengths(layer.skips).max(), lost + 2 * dim * stretch
+                slopes.append(layer.skips)
+        return underflow(jnp.vstack(slopes), jnp.minimum(lost, float(jnp.finfo(size.dtype).max)))
+
     def _slope_set(self, tight: bool) -> SlopeSet:
         *hidden, output = self.layers
         slopes, _ = self._planes()
@@ -173,6 +193,7 @@ class CNF(Core):
             size, ball = (weights * units.sizes).sum(), lengths(found.centre) + found.radius
             centre = jnp.where(size < ball, 0, found.centre)
             found = found._replace(centre=centre, radius=jnp.where(size < ball, size, found.radius))
+        found = found._replace(rounding=found.rounding + self._underflow())
         if output.skips is None:
             return found
         skip = self._in_full(output.skips)[0]

@@ -72,6 +72,7 @@ def to_params(model: Model) -> Params:
         gain,
         parts.concave,
         model._space,
+        model._columns,
     )
     standard = unconstrain(core._changed(Change(lambda slopes: slopes * factors, 1 / gain)))
     return Params(standard.unconstrained, units)

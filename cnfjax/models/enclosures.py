@@ -110,4 +110,6 @@ def _widths(shapes: Array) -> Array:
 
 
 def _ratio(part: Array, whole: Array) -> Array:
-    return part / jnp.where(whole == 0, 1, whole)
+    # The reciprocal of the largest floats would underflow.
+    shrink = jnp.where(whole > 1e30, 0.25, jnp.ones_like(whole))
+    return (shrink * part) / jnp.where(whole == 0, 1, shrink * whole)

@@ -10,6 +10,7 @@ from jax import Array
 from jax.typing import ArrayLike
 
 from cnfjax.kernel import as_floats
+from cnfjax.models.inputs import read_points
 from cnfjax.numerics import contract
 from cnfjax.spaces.kernels import Kernel, sections
 
@@ -20,7 +21,7 @@ class Expansion(eqx.Module):
     """`t -> sum_j coefficients[j] kernel(t, centers[j]) + basis_coefficients . basis(t)`.
 
     Call it on points, after any batch axes. `coefficients` is an element of
-    `spaces.RKHS(kernel, centers)`.
+    `spaces.RKHS(kernel, centers)`. With `columns`, a frame is read by those names.
     """
 
     centers: Array
@@ -28,8 +29,10 @@ class Expansion(eqx.Module):
     basis_coefficients: Array
     kernel: Kernel = eqx.field(static=True)
     basis: Basis = eqx.field(default=None, static=True)
+    columns: tuple[str, ...] | None = eqx.field(default=None, static=True)
 
     def __call__(self, points: ArrayLike) -> Array:
+        points = read_points("points", points, self.columns)
         points, centers, coefficients, free = as_floats(
             points=points, c=self.centers, a=self.coefficients, b=self.basis_coefficients
         )

@@ -2,11 +2,14 @@
 
 import dataclasses
 import math
+from typing import Any
 
 import equinox as eqx
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
+from jax.typing import ArrayLike
 
 from cnfjax.models.base import Core, Maximum, Model
 from cnfjax.numerics import contract
@@ -57,6 +60,31 @@ class Functional(Model):
         if inner is not None:
             raise ValueError("core has a space already, and a model has only one. See `regrid`.")
         return None if self.space is Euclidean or isinstance(self.space, Euclidean) else self.space
+
+    @property
+    def _keeps_entries(self) -> bool:
+        """Whether the core takes the input's own entries."""
+        is_plain = self.space in (None, Euclidean) or isinstance(self.space, Euclidean)
+        return is_plain and self.basis is None
+
+    @property
+    def _columns(self) -> tuple[str, ...] | None:
+        if self.columns is None and self._keeps_entries:
+            return self.core._columns
+        return self.columns
+
+    @property
+    def _is_concave(self) -> bool:
+        return self.concave != self.core._is_concave
+
+    def _centred(self) -> tuple[Model, tuple[ArrayLike, ...]]:
+        is_aligned = self._keeps_entries and self.core.element_shape == self.element_shape
+        core, origins = self.core._centred() if is_aligned else (self.core, ())
+        if self.origin is None:
+            return dataclasses.replace(self, core=core), origins
+        # Zeros, and not None, so that one compiled program serves every kind of input.
+        zeros: Any = np.zeros(self.element_shape, jnp.result_type(self.origin))
+        return dataclasses.replace(self, core=core, origin=zeros), (self.origin, *origins)
 
     @property
     def _is_table(self) -> bool:

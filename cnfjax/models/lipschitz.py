@@ -89,4 +89,4 @@ def _product_bound(model: Model) -> Array:
             bound = bound * spectral_norm(layer.weights)
         if layer.skips is not None:
             bound = bound + spectral_norm(network._in_full(layer.skips))
-    return bound
+    return bound + network._underflow()

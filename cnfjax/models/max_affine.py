@@ -1,18 +1,31 @@
 """The maximum of finitely many planes, and formula (3.1), which builds one from samples."""
 
 import dataclasses
-from typing import Self
+from typing import Any, Self
 
 import equinox as eqx
+import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 from jax.sharding import Mesh
 from jax.typing import ArrayLike
 
+from cnfjax.arguments import column_names
 from cnfjax.kernel import Implementation, as_floats, max_affine
 from cnfjax.models.base import Change, Core, Maximum
+from cnfjax.models.inputs import read_points
 from cnfjax.models.slope_sets import SlopeSet, slope_set
-from cnfjax.numerics import flatten, lengths, norm_rounding
+from cnfjax.numerics import flatten, lengths, norm_rounding, underflow
+
+
+def _as_array(numbers: Any) -> Array:
+    """`jnp.asarray`, which alone would wrap an integer too large for JAX's own."""
+    if not any(isinstance(leaf, Array) for leaf in jax.tree.leaves(numbers)):
+        array = np.asarray(numbers)
+        if array.dtype.kind == "O" or (array.dtype.kind in "iu" and (abs(array) >= 2**31).any()):
+            return read_points("a plane", numbers)
+    return jnp.asarray(numbers)
 
 
 class MaxAffine(Core):
@@ -23,8 +36,8 @@ class MaxAffine(Core):
         intercepts: Shaped `(K,)`. Minus infinity switches a plane off.
     """
 
-    slopes: Array = eqx.field(converter=jnp.asarray)
-    intercepts: Array = eqx.field(converter=jnp.asarray)
+    slopes: Array = eqx.field(converter=_as_array)
+    intercepts: Array = eqx.field(converter=_as_array)
 
     @property
     def element_shape(self) -> tuple[int, ...]:
@@ -55,6 +68,7 @@ class MaxAffine(Core):
     def _slope_set(self, tight: bool) -> SlopeSet:
         slopes, _ = self._planes()
         radius = lengths(slopes).max() * (1 + norm_rounding(slopes.shape[1], slopes.dtype))
+        radius = radius + underflow(slopes, 2 * slopes.shape[1] ** 0.5)
         return slope_set(jnp.zeros_like(slopes[0]), None, radius, 0 * radius)
 
 
@@ -94,7 +108,10 @@ def from_directions(
 
 def read_formula(directions: ArrayLike, x: ArrayLike, y: ArrayLike) -> tuple[Array, Array, Array]:
     """The directions shaped like samples, the flat points, and the values."""
-    directions, x, y = as_floats(directions=directions, x=x, y=y)
+    directions = read_points("directions", directions, column_names(x))
+    directions, x, y = as_floats(
+        directions=directions, x=read_points("x", x), y=read_points("y", y)
+    )
     if x.ndim == 0 or x.size == 0 or y.shape not in ((len(x),), (len(x), 1)):
         raise ValueError(
             f"x is shaped {x.shape} and y {y.shape}; they need one row for each sample."

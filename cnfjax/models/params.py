@@ -6,7 +6,9 @@ from typing import NamedTuple
 import equinox as eqx
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
+from jax.typing import ArrayLike
 
 from cnfjax.models.base import Change, Core, Maximum, Model, require_model
 from cnfjax.models.functional import Functional
@@ -26,6 +28,7 @@ class Units(NamedTuple):
     gain: float
     concave: bool
     space: Space | None = None
+    columns: tuple[str, ...] | None = None
 
     def place(self, core: Core) -> Functional:
         dtype = jax.tree.leaves(core)[0].dtype
@@ -36,6 +39,7 @@ class Units(NamedTuple):
             origin=jnp.asarray(self.origin, dtype).reshape(self.element_shape),
             offset=jnp.asarray(self.offset, dtype),
             concave=self.concave,
+            columns=self.columns,
         )
 
 
@@ -58,6 +62,20 @@ class Params(Model):
     @property
     def _space(self) -> Space | None:
         return None if self.units is None else self.units.space
+
+    @property
+    def _columns(self) -> tuple[str, ...] | None:
+        return None if self.units is None else self.units.columns
+
+    @property
+    def _is_concave(self) -> bool:
+        return self.units is not None and self.units.concave
+
+    def _centred(self) -> tuple[Model, tuple[ArrayLike, ...]]:
+        if (units := self.units) is None:
+            return self, ()
+        centred = Params(self.unconstrained, units._replace(origin=(0.0,) * len(units.origin)))
+        return centred, (np.reshape(units.origin, units.element_shape),)
 
     def _evaluate(self, x: Array, maximum: Maximum) -> Array:
         return constrain(self)._evaluate(x, maximum)

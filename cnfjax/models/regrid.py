@@ -22,7 +22,8 @@ def regrid(model: Model, space: Space) -> Functional:
 
     The result carries a curve to the old grid, by averages with no negative weight, and applies the
     model. So it is convex, and monotone if the model is. In L2 its Lipschitz constant is no larger.
-    On smooth curves the values change by the square of the coarser spacing.
+    On smooth curves the values change by the square of the coarser spacing. The names of the
+    columns belong to the old grid, so on another one the result reads a frame by position.
 
     Args:
         model: One whose space is `L2` or `Sobolev`.
@@ -54,6 +55,7 @@ def regrid(model: Model, space: Space) -> Functional:
         offset=cast(parts.offset),
         concave=parts.concave,
         basis=basis,
+        columns=model._columns if new == old else None,
     )
 
 

@@ -12,7 +12,7 @@ from jax import Array, lax
 from cnfjax.models import slope_sets
 from cnfjax.models.base import ArrayMap, Change, Core, Maximum
 from cnfjax.models.slope_sets import SlopeSet, slope_set
-from cnfjax.numerics import contract, in_batches, lengths
+from cnfjax.numerics import contract, in_batches, lengths, underflow
 
 
 class Terms(eqx.Module):
@@ -70,7 +70,10 @@ class Terms(eqx.Module):
         )
 
     def _rounding(self, size: Array) -> Array:
-        return (sum(self.slopes.shape) + 16) * float(jnp.finfo(size.dtype).eps) * size
+        rounding = (sum(self.slopes.shape) + 16) * float(jnp.finfo(size.dtype).eps) * size
+        # A weight, a slope or their product may each be flushed.
+        factors = 1 + jnp.maximum(self.weights.max(), jnp.abs(self.slopes).max())
+        return rounding + underflow(self.slopes, factors) * (2 * self.slopes.size)
 
 
 class Pools(Terms):
@@ -159,5 +162,6 @@ class Sum(Core):
 
     def _slope_set(self, tight: bool) -> SlopeSet:
         size, epsilon = lengths(self.slope), float(jnp.finfo(self.slope.dtype).eps)
-        affine = slope_set(self.slope, None, 0 * size, (len(self.slope) + 16) * epsilon * size)
+        rounding = (len(self.slope) + 16) * epsilon * size + underflow(self.slope, len(self.slope))
+        affine = slope_set(self.slope, None, 0 * size, rounding)
         return slope_sets.total([affine, *(term._slope_set(tight) for term in self.terms)])

@@ -1,0 +1,86 @@
+"""From the points that users pass to a model, to an array in JAX's precision."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from cnfjax.arguments import in_column_order, integer_remainders, real_array
+from cnfjax.arrays import Floats
+from cnfjax.kernel import as_floats
+
+
+def read_points(name: str, points: Any, columns: tuple[str, ...] | None = None) -> Array:
+    """Whatever the drivers take as `x`, or a JAX array, which may be traced."""
+    return rounded(name, gather(name, points, columns))
+
+
+def gather(name: str, points: Any, columns: tuple[str, ...] | None) -> Any:
+    """Something with a shape, in the order of `columns`, with no number rounded yet."""
+    if isinstance(points, Array) or type(points) is np.ndarray:
+        return points
+    if isinstance(points, np.ma.MaskedArray):
+        return np.where(points.mask, np.nan, points.data)
+    leaves = jax.tree.leaves(points)
+    if any(isinstance(leaf, Array) or hasattr(leaf, "__jax_array__") for leaf in leaves):
+        return jnp.asarray(points)
+    points = in_column_order(name, points, columns)
+    if hasattr(points, "shape"):
+        return points
+    values = real_array(name, points)
+    return np.array(points, object) if integer_remainders(points, values).any() else values
+
+
+def needs_rounding(points: Any) -> bool:
+    """Whether JAX's floating-point types may be too short for these numbers."""
+    if isinstance(points, Array):
+        return jnp.issubdtype(points.dtype, jnp.integer)
+    return not _holds_floats(points) or points.itemsize > jnp.result_type(float).itemsize
+
+
+def _holds_floats(points: Any) -> bool:
+    is_array = isinstance(points, np.ndarray | np.generic)
+    return is_array and jnp.issubdtype(points.dtype, jnp.floating)
+
+
+def rounded(name: str, points: Any, origins: tuple[Any, ...] = ()) -> Array:
+    """`points - sum(origins)`, rounded after the subtraction, so that no offset costs digits.
+
+    Origins are for points that need rounding.
+    """
+    if isinstance(points, Array):
+        return _on_device(name, points, origins)
+    if not needs_rounding(points):
+        return as_floats(**{name: points})[0]
+    dtype = jnp.result_type(float)
+    if not any(isinstance(origin, jax.core.Tracer) for origin in origins):
+        return jnp.asarray(np.asarray(difference(name, points, origins), dtype))
+    near = difference(name, points, ()).astype(dtype)
+    rest = difference(name, points, (near,))
+    return _sum_less_origins(jnp.asarray(near), jnp.asarray(rest, dtype), origins)
+
+
+def difference(name: str, points: Any, origins: tuple[Any, ...]) -> Floats:
+    """The same on the host, in float64."""
+    steps = nearest = points if _holds_floats(points) else real_array(name, points)
+    for origin in origins:
+        steps = steps - np.asarray(origin, np.float64)
+    return steps if nearest is points else steps + integer_remainders(points, nearest)
+
+
+def _on_device(name: str, points: Array, origins: tuple[Any, ...]) -> Array:
+    if not origins:
+        return as_floats(**{name: points})[0]
+    # Without its last 11 bits, an integer is exact as a float of its own size.
+    low = points % 2**11 if points.itemsize >= 4 else jnp.zeros_like(points)
+    high, low = as_floats(high=points - low, low=low)
+    return _sum_less_origins(high, low, origins)
+
+
+def _sum_less_origins(high: Array, low: Array, origins: tuple[Any, ...]) -> Array:
+    for origin in origins:
+        high = high - jnp.broadcast_to(jnp.asarray(origin, high.dtype), high.shape)
+    # XLA would otherwise add the constants first.
+    return jax.lax.optimization_barrier(high) + low
