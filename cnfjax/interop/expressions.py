@@ -76,11 +76,11 @@ def to_cvxpy(model: Model, variable: "cvxpy.Expression") -> "cvxpy.Expression":
         raise ValueError(
             f"variable is shaped {variable.shape}, but the model takes {model.element_shape}."
         )
-    value = convex_part(parts, cp.vec(variable, order="C") - parts.origin)
+    value = _convex_part(parts, cp.vec(variable, order="C") - parts.origin)
     return parts.offset - value if parts.concave else parts.offset + value
 
 
-def convex_part(parts: Parts, step: Any) -> Any:
+def _convex_part(parts: Parts, step: Any) -> Any:
     """The core's value, at a flat step from the origin."""
     if parts.basis is None:
         return _expression(parts.in_entries().core, step)
@@ -118,19 +118,24 @@ def _terms(terms: Terms, x: Any) -> Any:
     )
     # With the weights inside, a solver sees each term at the size that it has in the sum.
     slopes, intercepts = weights[:, None, None] * slopes, weights[:, None] * intercepts
-    temperatures = weights * temperatures
+    flat = slopes.reshape(-1, x.size) @ x + intercepts.ravel()
+    planes = cp.reshape(flat, intercepts.shape, order="C")
+    sizes = np.abs(intercepts.max(1))
+    return smooth_terms(isinstance(terms, Pools), planes, weights * temperatures, sizes)
 
-    def table(rows: Any, divisors: Floats) -> Any:
-        flat = (slopes[rows] / divisors[:, None, None]).reshape(-1, x.size)
-        values = cp.reshape(flat @ x, (len(divisors), -1), order="C")
-        return values + intercepts[rows] / divisors[:, None]
 
-    if not isinstance(terms, Pools):
-        columns = cp.hstack([table(..., np.ones(len(weights))), temperatures[:, None]])
+def smooth_terms(is_pool: bool, planes: Any, temperatures: Floats, sizes: Floats) -> Any:
+    """The sum of pools or norms, each over a row of `planes`, whose values have about this size."""
+    import cvxpy as cp
+
+    if not is_pool:
+        columns = cp.hstack([planes, temperatures[:, None]])
         return cp.sum(cp.norm(columns, 2, axis=1)) - temperatures.sum()
-    is_warm, total = temperatures > _COLD * np.abs(intercepts).max(1), 0
+    is_warm, total = temperatures > _COLD * sizes, 0
     if len(warm := temperatures[is_warm]):
-        total = warm @ (cp.log_sum_exp(table(is_warm, warm), axis=1) - np.log(slopes.shape[1]))
-    if cold := (~is_warm).sum():
-        total += cp.sum(cp.max(table(~is_warm, np.ones(cold)), axis=1))
+        divisors = np.broadcast_to(warm[:, None], (len(warm), planes.shape[1]))
+        pools = cp.log_sum_exp(cp.multiply(1 / divisors, planes[is_warm]), axis=1)
+        total = warm @ (pools - np.log(planes.shape[1]))
+    if not is_warm.all():
+        total += cp.sum(cp.max(planes[~is_warm], axis=1))
     return total

@@ -1,13 +1,15 @@
 """A model taken apart on the host, in float64, for conversion and export."""
 
+import functools
 from collections.abc import Callable
 from typing import Any, NamedTuple, Self
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
 from cnfjax.arrays import Floats
-from cnfjax.models.base import Change, Core, Model, in_one_precision
+from cnfjax.models.base import Change, Core, Model
 from cnfjax.models.cnf import CNF
 from cnfjax.models.functional import Functional
 from cnfjax.models.max_affine import MaxAffine
@@ -35,6 +37,11 @@ class Parts(NamedTuple):
         self, slopes: Callable[[Floats], Floats], gain: float = 1.0, shift: Any = None
     ) -> Self:
         """With a `Change` to its core."""
+        if isinstance(self.core, MaxAffine):
+            # In NumPy, so that nothing compiles for a new number of planes.
+            old = np.asarray(self.core.slopes).reshape(len(self.core.slopes), -1)
+            intercepts = np.asarray(self.core.intercepts) + (0 if shift is None else old @ shift)
+            return self._replace(core=_host_planes(slopes(old), gain * intercepts))
         with jax.enable_x64(True):
             core = self.core._changed(Change(lambda p: slopes(np.asarray(p)), gain, shift))  # type: ignore[arg-type, return-value]
             return self._replace(core=jax.device_get(core))
@@ -67,10 +74,21 @@ class Parts(NamedTuple):
 
 def unwrap(model: Model) -> Parts:
     """Planes that are switched off are left out."""
-    dtype = np.dtype(jax.tree.leaves(in_one_precision(model)[0])[0].dtype)
+    with jax.numpy_dtype_promotion("standard"):
+        dtype = np.dtype(jnp.promote_types(jnp.result_type(*jax.tree.leaves(model), float), "f4"))
     with jax.enable_x64(True):
         model = constrain(jax.tree.map(lambda leaf: np.asarray(leaf, np.float64), model))
         return _parts(jax.device_get(model), dtype)
+
+
+def _host_planes(slopes: Any, intercepts: Any) -> MaxAffine:
+    """The constructor would make JAX arrays of them."""
+    return jax.tree.unflatten(_planes_structure(), [slopes, intercepts])
+
+
+@functools.cache
+def _planes_structure() -> Any:
+    return jax.tree.structure(jax.eval_shape(MaxAffine, 0.0, 0.0))
 
 
 def _parts(model: Model, dtype: np.dtype) -> Parts:
@@ -78,7 +96,7 @@ def _parts(model: Model, dtype: np.dtype) -> Parts:
     if not isinstance(model, Functional):
         if isinstance(model, MaxAffine):
             is_on = model.intercepts != -np.inf
-            model = MaxAffine(model.slopes[is_on], model.intercepts[is_on])
+            model = _host_planes(model.slopes[is_on], model.intercepts[is_on])
         whole = Parts(model._core(), Euclidean(model.element_shape), None, zero, 0.0, False, dtype)
         return whole if len(model.element_shape) == 1 else whole.changed(lambda slopes: slopes)
     inner, space = _parts(model.core, dtype), read_space(model.space, model.element_shape)

@@ -1,0 +1,122 @@
+"""The best point of a model under linear constraints."""
+
+import warnings
+from typing import Any, Literal, NamedTuple
+
+import jax
+import numpy as np
+from numpy.typing import ArrayLike
+from scipy import sparse
+
+from cnfjax.arguments import finite_array, for_each_entry, in_column_order
+from cnfjax.arrays import Floats
+from cnfjax.interop.optimum.region import Region
+from cnfjax.interop.optimum.search import least
+from cnfjax.models import Model
+from cnfjax.models.base import require_model
+from cnfjax.models.parts import unwrap
+
+
+class Optimum(NamedTuple):
+    """What `minimize` and `maximize` return.
+
+    Attributes:
+        x: Shaped like an input, in float64; `None` if the problem is infeasible or unbounded.
+        value: The model's value there, in float64; otherwise an infinity.
+        status: `"optimal"`, `"infeasible"`, `"unbounded"`, or `"inaccurate"`, with a warning,
+            if none of those could be shown.
+    """
+
+    x: Floats | None
+    value: float
+    status: Literal["optimal", "inaccurate", "infeasible", "unbounded"]
+
+
+def minimize(
+    model: Model,
+    *,
+    lower: ArrayLike | None = None,
+    upper: ArrayLike | None = None,
+    A_ub: ArrayLike | None = None,
+    b_ub: ArrayLike | None = None,
+    A_eq: ArrayLike | None = None,
+    b_eq: ArrayLike | None = None,
+) -> Optimum:
+    """The global minimum of a convex model, checked against a dual bound in float64.
+
+    A model knows little beyond its samples, so keep the constraints to where they lie. The smooth
+    models of `fit` need the extra `cnfjax[cvxpy]`.
+
+    Args:
+        model: Any convex model or raw parameters.
+        lower: A bound on `x`; one number, or one for each entry.
+        upper: Likewise.
+        A_ub: With `b_ub`, the constraints `A_ub @ x <= b_ub`. A row is shaped like `x`, or flat.
+        b_ub: One number for each row.
+        A_eq: With `b_eq`, the constraints `A_eq @ x == b_eq`.
+        b_eq: One number for each row.
+
+    Example:
+        >>> from cnfjax import MaxAffine, minimize
+        >>> found = minimize(MaxAffine([-1.0, 2.0], [0.0, 0.0]), lower=3)
+        >>> found.status, round(found.value, 5)
+        ('optimal', 6.0)
+    """
+    return _optimum(model, False, (lower, upper), (A_ub, b_ub), (A_eq, b_eq))
+
+
+def maximize(
+    model: Model,
+    *,
+    lower: ArrayLike | None = None,
+    upper: ArrayLike | None = None,
+    A_ub: ArrayLike | None = None,
+    b_ub: ArrayLike | None = None,
+    A_eq: ArrayLike | None = None,
+    b_eq: ArrayLike | None = None,
+) -> Optimum:
+    """The global maximum of a concave model. The arguments are those of `minimize`."""
+    return _optimum(model, True, (lower, upper), (A_ub, b_ub), (A_eq, b_eq))
+
+
+def _optimum(model: Model, concave: bool, box: Any, below: Any, equal: Any) -> Optimum:
+    require_model(model)
+    if model._is_concave != concave:
+        kind, call = ("convex", "minimize") if concave else ("concave", "maximize")
+        raise ValueError(f"model is {kind}, so only `{call}` is a convex problem.")
+    element, columns, sign = model.element_shape, model._columns, -1 if concave else 1
+    low = for_each_entry("lower", in_column_order("lower", box[0], columns), -np.inf, element)
+    high = for_each_entry("upper", in_column_order("upper", box[1], columns), np.inf, element)
+    rows = (*_read_rows("ub", below, model), False), (*_read_rows("eq", equal, model), True)
+    if ((low > high) | (low == np.inf) | (high == -np.inf)).any():
+        return Optimum(None, sign * np.inf, "infeasible")
+
+    parts, region = unwrap(model).in_entries(), Region.of(low, high, *rows)
+    leaves = jax.tree.leaves((parts.origin, parts.offset, parts.core))
+    if not all(np.isfinite(leaf).all() for leaf in leaves):
+        raise ValueError("model has a NaN or an infinity in its arrays, so it has no optimum.")
+    x, value, status = least(parts, region)
+    if status == "inaccurate":
+        warnings.warn(
+            "x could not be shown to be feasible and optimal; it may be off.", stacklevel=3
+        )
+    return Optimum(None if x is None else x.reshape(element), parts.offset + sign * value, status)
+
+
+def _read_rows(kind: str, given: Any, model: Model) -> tuple[Any, Floats]:
+    (matrix, limits), element = given, model.element_shape
+    size = int(np.prod(element))
+    if (matrix is None) != (limits is None):
+        raise ValueError(f"A_{kind} and b_{kind} go together; pass both or neither.")
+    if matrix is None:
+        return np.empty((0, size)), np.empty(0)
+    matrix = in_column_order(f"A_{kind}", matrix, model._columns)
+    matrix = finite_array(f"A_{kind}", matrix.toarray() if sparse.issparse(matrix) else matrix)
+    limits = finite_array(f"b_{kind}", limits).ravel()
+    rows = [(len(limits),)] + [()] * (len(limits) == 1)
+    if matrix.shape not in [count + row for count in rows for row in (element, (size,))]:
+        raise ValueError(
+            f"A_{kind} is shaped {matrix.shape}, but needs a row shaped {element} for each of the "
+            f"{len(limits)} numbers in b_{kind}."
+        )
+    return matrix.reshape(-1, size), limits

@@ -1,0 +1,104 @@
+"""The feasible set, and the check that a point in it is optimal."""
+
+from typing import Any, NamedTuple, Self
+
+import numpy as np
+from numpy.typing import NDArray
+from scipy import sparse
+
+from cnfjax.arrays import Floats
+
+EPSILON = float(np.finfo(float).eps)
+# Solvers' tolerances are absolute. They see only the rows within this many units of the point.
+NEAR = 1e2
+# A constraint holds if it misses by no more than this share of its terms.
+_FEASIBLE = 1e-12
+
+
+class Region(NamedTuple):
+    """`matrix @ x <= limits`, with equality in the rows of `is_equal`. They include the box."""
+
+    matrix: Any
+    limits: Floats
+    is_equal: NDArray[np.bool_]
+    low: Floats
+    high: Floats
+
+    @classmethod
+    def of(cls, low: Floats, high: Floats, *rows: tuple[Any, Floats, bool]) -> Self:
+        """From a box, and any number of `(matrix, limits, is_equal)`."""
+        columns = np.flatnonzero(np.isfinite(sides := np.append(high, -low)))
+        entries = np.arange(len(columns)), columns % len(low)
+        signs = np.where(columns < len(low), 1.0, -1.0)
+        box = sparse.csr_array((signs, entries), (len(columns), len(low)))
+        matrices, limits, kinds = zip((box, sides[columns], False), *rows, strict=True)
+        matrix = sparse.vstack(list(map(sparse.csr_array, matrices)), format="csr")
+        return cls(
+            matrix, np.concatenate(limits), np.repeat(kinds, list(map(len, limits))), low, high
+        )
+
+    def slacks(self, x: Floats) -> tuple[Floats, Floats]:
+        """`limits - matrix @ x`, and the size of its terms."""
+        return self.limits - self.matrix @ x, np.abs(self.limits) + abs(self.matrix) @ np.abs(x)
+
+    def room(self, x: Floats) -> Floats:
+        """The slacks, with misses that are only rounding set to zero."""
+        slacks, sizes = self.slacks(x)
+        is_met = ((slacks < 0) | self.is_equal) & (np.abs(slacks) <= _FEASIBLE * sizes)
+        return np.where(is_met, 0, slacks)
+
+    def holds(self, x: Floats) -> bool:
+        room = self.room(x)
+        return bool((room >= 0).all() and not room[self.is_equal].any())
+
+    def directions(self) -> Self:
+        """Those in which it has no end, with entries in [-1, 1]."""
+        low, high = np.where(self.low > -np.inf, 0, -1.0), np.where(self.high < np.inf, 0, 1.0)
+        rows = self.is_equal, ~self.is_equal
+        return self.of(
+            low, high, *((self.matrix[r], np.zeros(r.sum()), r is self.is_equal) for r in rows)
+        )
+
+    def fall(self, x: Floats, residual: Floats, sizes: Floats, tolerance: float) -> float:
+        """How far `residual . (z - x)` can fall in the box.
+
+        An entry within `tolerance` times the size of the terms that it sums counts as zero.
+        """
+        counts = np.abs(residual) > tolerance * sizes
+        distances = np.where(residual > 0, x - self.low, self.high - x)
+        return float(np.abs(residual[counts]) @ distances[counts])
+
+
+class Attempt(NamedTuple):
+    """A point, with what weak duality proves about it.
+
+    Attributes:
+        value: The core's, at `x`.
+        gap: No feasible point is lower by more. Infinite if `x` is not feasible.
+        tolerance: The gap that counts as none.
+        may_be_unbounded: Whether the solver found no end to the descent.
+    """
+
+    x: Floats
+    value: float
+    gap: float
+    tolerance: float
+    may_be_unbounded: bool
+
+    @property
+    def is_optimal(self) -> bool:
+        return self.gap <= self.tolerance
+
+
+def moved(x: Floats, step: Floats, noise: Floats, origin: Floats, region: Region) -> Floats:
+    """`x + step` in the box. Entries within `noise` of a bound, the origin or zero go there."""
+    x = x + step
+    for anchor in origin, 0, region.low, region.high:
+        x = np.where(np.abs(x - anchor) <= noise, anchor, x)
+    return x.clip(region.low, region.high)
+
+
+def wider(unit: float, distances: Floats) -> float | None:
+    """A larger unit, under which more of these distances are near; `None` if all are."""
+    beyond = distances[distances > NEAR * unit]
+    return max(100 * unit, 10 * beyond.min() / NEAR) if len(beyond) else None
