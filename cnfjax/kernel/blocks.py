@@ -1,8 +1,10 @@
 """What every implementation shares: the result type and the arithmetic on one block."""
 
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import NamedTuple
 
+import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
@@ -81,3 +83,27 @@ def rescan(x: Array, slopes: Array, intercepts: Array, best: Winner, count: int)
     candidates = jnp.minimum(best.plane[:, None] + offsets[None], len(slopes) - 1)
     scores = (x[:, None] * slopes[candidates]).sum(-1) + intercepts[candidates]
     return Winner(best.value, jnp.minimum(best.plane + first_best(scores), len(slopes) - 1))
+
+
+def map_row_tiles(
+    search_rows: Callable[[Array], Winner], x: Array, height: int, locate: bool
+) -> Winner:
+    """Search `height` rows at a time, with no padded copy of `x`."""
+
+    def fill_tile(found: Winner, start: Array) -> tuple[Winner, None]:
+        best = search_rows(lax.dynamic_slice_in_dim(x, start, height))
+        place = partial(lax.dynamic_update_slice_in_dim, start_index=start, axis=0)
+        return jax.tree.map(place, found, best), None
+
+    nothing = no_winner((len(x),), x.dtype, locate)
+    return lax.scan(fill_tile, nothing, block_starts(len(x), height))[0]
+
+
+def even_share(total: int, most: int) -> int:
+    """The size of the fewest equal blocks of at most `most` that cover `total`."""
+    return ceil_div(total, ceil_div(total, most))
+
+
+def block_starts(total: int, size: int) -> Array:
+    """The last block overlaps the one before it, which a maximum does not mind."""
+    return jnp.minimum(jnp.arange(0, total, size, dtype=jnp.int32), total - size)

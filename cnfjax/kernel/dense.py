@@ -1,6 +1,5 @@
 """Every row against every plane, one tile at a time."""
 
-from collections.abc import Callable
 from functools import partial, reduce
 
 import jax
@@ -46,8 +45,8 @@ def search_in_tiles(
     x: Array, slopes: Array, intercepts: Array, locate: bool, tile: tuple[int, int], group: int = 1
 ) -> Winner:
     """One matrix product a tile."""
-    height = _even_share(len(x), tile[0])
-    width = _even_share(len(slopes), tile[0] * tile[1] // height)
+    height = blocks.even_share(len(x), tile[0])
+    width = blocks.even_share(len(slopes), tile[0] * tile[1] // height)
     width = min(ceil_div(width, group), len(slopes) // group) * group
 
     def interleave(block: Array) -> Array:
@@ -63,15 +62,15 @@ def search_in_tiles(
             return blocks.keep_earlier(best, group_scores.max(1), first), None
 
         nothing = blocks.no_winner((height,), x.dtype, locate)
-        best, _ = lax.scan(fold_block, nothing, _block_starts(len(slopes), width))
+        best, _ = lax.scan(fold_block, nothing, blocks.block_starts(len(slopes), width))
         return blocks.rescan(rows, slopes, intercepts, best, group)
 
-    return _map_row_tiles(search_rows, x, height, locate)
+    return blocks.map_row_tiles(search_rows, x, height, locate)
 
 
 def _search_unrolled(x: Array, slopes: Array, intercepts: Array, locate: bool) -> Winner:
     """No table at all: scores go from multiply-add to running maximum in registers."""
-    height, width = _even_share(len(x), _UNROLLED_TILE[0]), _UNROLLED_TILE[1]
+    height, width = blocks.even_share(len(x), _UNROLLED_TILE[0]), _UNROLLED_TILE[1]
     planes = jnp.column_stack(
         [blocks.pad_to_multiple(slopes, width), blocks.pad_to_multiple(intercepts, width, -jnp.inf)]
     )
@@ -90,28 +89,4 @@ def _search_unrolled(x: Array, slopes: Array, intercepts: Array, locate: bool) -
         best, _ = lax.scan(fold_block, nothing, (starts, planes.reshape(len(starts), width, -1)))
         return blocks.rescan(rows, slopes, intercepts, best, width)
 
-    return _map_row_tiles(search_rows, x, height, locate)
-
-
-def _map_row_tiles(
-    search_rows: Callable[[Array], Winner], x: Array, height: int, locate: bool
-) -> Winner:
-    """Search `height` rows at a time, with no padded copy of `x`."""
-
-    def fill_tile(found: Winner, start: Array) -> tuple[Winner, None]:
-        best = search_rows(lax.dynamic_slice_in_dim(x, start, height))
-        place = partial(lax.dynamic_update_slice_in_dim, start_index=start, axis=0)
-        return jax.tree.map(place, found, best), None
-
-    nothing = blocks.no_winner((len(x),), x.dtype, locate)
-    return lax.scan(fill_tile, nothing, _block_starts(len(x), height))[0]
-
-
-def _even_share(total: int, most: int) -> int:
-    """The size of the fewest equal blocks of at most `most` that cover `total`."""
-    return ceil_div(total, ceil_div(total, most))
-
-
-def _block_starts(total: int, size: int) -> Array:
-    """The last block overlaps the one before it, which a maximum does not mind."""
-    return jnp.minimum(jnp.arange(0, total, size, dtype=jnp.int32), total - size)
+    return blocks.map_row_tiles(search_rows, x, height, locate)
