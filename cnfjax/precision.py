@@ -1,36 +1,40 @@
 """How finely the data was rounded, and whether the model's precision can hold it."""
 
 import warnings
+from typing import Any
 
+import jax.numpy as jnp
 import numpy as np
 
 from cnfjax.arrays import Floats
 
-_SINGLE, _DOUBLE = float(np.finfo(np.float32).eps), float(np.finfo(np.float64).eps)
+SINGLE, DOUBLE = float(np.finfo(np.float32).eps), float(np.finfo(np.float64).eps)
 
 
-def rounding_step(array: Floats) -> Floats:
-    """For each column, an upper estimate of the spacing of the numbers it was rounded to.
+def relative_rounding(value: Any) -> float:
+    """The machine epsilon of an array's type; 0 for integers."""
+    dtype = np.asarray(value).dtype
+    if jnp.issubdtype(dtype, jnp.floating):
+        return max(float(jnp.finfo(dtype).eps), DOUBLE)
+    return 0.0 if dtype.kind in "iub" else DOUBLE
 
-    This reads the values and not the dtype, since single-precision results often arrive in
-    lists or double-precision arrays. They fit 24 bits and need nearly all of them; small
-    integers and binary fractions need far fewer, and count as exact.
-    """
-    mantissas, _ = np.frexp(array)
-    fits = {bits: ((mantissas * 2.0**bits) % 1 == 0).all(0) for bits in (18, 24)}
-    return np.where(fits[24] & ~fits[18], _SINGLE, _DOUBLE) * np.abs(array).max(0)
+
+def rounded_down(numbers: np.ndarray, dtype: np.dtype) -> np.ndarray:
+    """The largest numbers of `dtype` that are not above these."""
+    nearest = numbers.astype(dtype)
+    return np.where(nearest > numbers, np.nextafter(nearest, dtype.type(-np.inf)), nearest)
 
 
 def check_resolution(name: str, array: Floats, dtype: np.dtype) -> None:
     """Warn if rounding to `dtype` blurs the differences within a column."""
     size, limits = np.abs(array).max(0), np.finfo(dtype)
-    if size.max() > float(limits.max) ** 0.5 or 0 < size.max() < float(limits.tiny) ** 0.5:
+    if size.max() > 2.0 ** (limits.maxexp // 2) or 0 < size.max() < float(limits.tiny) ** 0.5:
         raise ValueError(
             f"{name} has values of size {size.max():.3g}, whose products {dtype} cannot hold. "
             "Change its units."
         )
     spread = (array - array[0]).std(0)  # exactly zero for a constant, however its mean rounds
-    blurred = (float(limits.eps) * size > 1e-4 * spread) & (spread > 16 * _DOUBLE * size)
+    blurred = (float(limits.eps) * size > 1e-4 * spread) & (spread > 16 * DOUBLE * size)
     if dtype == np.float32 and blurred.any():
         column = np.argmax(blurred)
         warnings.warn(

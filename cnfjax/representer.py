@@ -15,31 +15,41 @@ import numpy as np
 from jax import Array
 from numpy.typing import ArrayLike
 
-from cnfjax.arguments import finite_array, positive_number
+from cnfjax.arguments import brief, column_names, finite_array, positive_number
 from cnfjax.arrays import Floats
 from cnfjax.models.expansion import Basis, Expansion, basis_values
 from cnfjax.solvers.expansion import any_objective, least_squares, soft_margin
 from cnfjax.spaces import RKHS
 from cnfjax.spaces.gram import check_size, spectrum
-from cnfjax.spaces.kernels import Gaussian, Kernel, Matern, Polynomial, kernel_matrix, read_points
+from cnfjax.spaces.kernels import (
+    Gaussian,
+    Kernel,
+    Matern,
+    Polynomial,
+    in_blocks,
+    kernel_matrix,
+    read_points,
+)
 
 __all__ = ["Expansion", "ExpansionReport", "Gaussian", "Matern", "Polynomial", "embed", "solve"]
 
+# These take NumPy arrays too, and then compile nothing.
 _LOSSES: dict[str, Callable[[Array, Array], Array]] = {
-    "squared": lambda predicted, y: jnp.square(predicted - y),
-    "hinge": lambda predicted, y: jnp.maximum(1 - y * predicted, 0),
+    "squared": lambda predicted, y: (predicted - y) ** 2,
+    "hinge": lambda predicted, y: (1 - y * predicted).clip(0),
 }
 
 
 @dataclass(frozen=True, kw_only=True)
 class ExpansionReport:
-    """The second result of `solve`, in float64.
+    """The second result of `solve`, measured on the function as returned.
 
     Attributes:
         objective: `loss` plus the regulariser of `norm`.
         loss: The sum over the samples.
         norm: That of the kernel's part, in the RKHS.
-        converged: Whether the solver reached a stationary point. For a convex objective it is best.
+        converged: Whether the solver reached a stationary point, which for a convex objective is
+            the best, and rounding the function has kept it.
     """
 
     objective: float
@@ -78,13 +88,15 @@ def solve(
         >>> round(float(f(3.0)), 3)
         9.0
     """
+    columns, dtype = column_names(x), np.dtype(jnp.result_type(float))
     x, y = read_points("x", x), finite_array("y", y)
     if y.shape not in ((len(x),), (len(x), 1)):
         raise ValueError(f"x is shaped {x.shape} and y {y.shape}; they need one row a sample.")
     check_size("x", len(x))
     y, (loss_of, penalty_of) = y.ravel(), _read_objective(loss, regularizer, y)
     free, to_basis = _read_basis(basis, x)
-    scales, strengths, axes, _ = spectrum("The kernel's matrix", kernel_matrix(kernel, x, x))
+    matrix = kernel_matrix(kernel, x, x)
+    scales, strengths, axes, _ = spectrum("The kernel's matrix", matrix)
     roots = np.sqrt(strengths)
     features = scales[:, None] * axes * roots
 
@@ -108,20 +120,42 @@ def solve(
         )
 
     coefficients = axes @ (found.penalised / roots) / np.where(scales > 0, scales, np.inf)
-    predicted = features @ found.penalised + free @ found.free
-    norm, terms = np.linalg.norm(found.penalised), np.abs(coefficients) @ scales * scales.max()
-    if float(jnp.finfo(jnp.result_type(float)).eps) * terms > 1e-2 * np.abs(y).max():
+    centers, weights, free_weights = (
+        a.astype(dtype) for a in (x, coefficients, to_basis @ found.free)
+    )
+    # The function rounds its points too.
+    if (centers != x).any():
+        matrix = kernel_matrix(kernel, centers.astype(np.float64), centers.astype(np.float64))
+    predicted = matrix.astype(dtype) @ weights
+    predicted += _basis_table(basis, centers.astype(np.float64)).astype(dtype) @ free_weights
+    norm = float(np.sqrt(max(weights @ (matrix @ weights), 0)))
+
+    def measure(predicted: Any, norm: Any) -> tuple[float, float]:
+        """The loss and the objective."""
+        with jax.enable_x64(True):
+            if callable(loss) or callable(regularizer):
+                predicted, norm = jax.device_put((predicted, np.float64(norm)))
+            total = float(np.asarray(loss_of(predicted, y)).sum())
+            return total, total + float(penalty_of(norm))
+
+    total, objective = measure(predicted.astype(np.float64), norm)
+    solved = features @ found.penalised + free @ found.free
+    best, at_zero = measure(solved, np.linalg.norm(found.penalised))[1], measure(0 * y, 0.0)[1]
+    is_kept = not objective - best > 1e-2 * abs(best) + 1e-5 * np.nan_to_num(
+        abs(at_zero - best), posinf=0
+    )
+    terms = np.abs(coefficients) @ scales * scales.max()
+    if not is_kept or float(np.finfo(dtype).eps) * terms > 1e-2 * np.abs(y).max():
         warnings.warn(
-            "The coefficients are so large that their terms cancel beyond the precision in use. "
-            "Raise regularizer, or call jax.config.update('jax_enable_x64', True) first.",
+            "The coefficients or the points are so large that their terms cancel beyond the "
+            "precision in use. Raise regularizer, centre x, or call "
+            "jax.config.update('jax_enable_x64', True) first.",
             stacklevel=2,
         )
-    with jax.enable_x64(True):
-        total = float(jnp.sum(loss_of(jnp.asarray(predicted), y)))
-        objective = total + float(penalty_of(jnp.asarray(norm)))
-    centers, weights, free_weights = map(jnp.asarray, (x, coefficients, to_basis @ found.free))
-    return Expansion(centers, weights, free_weights, kernel, basis), ExpansionReport(
-        objective=objective, loss=total, norm=float(norm), converged=found.converged
+    arrays = jax.device_put((centers, weights, free_weights))
+    function = Expansion(arrays[0], arrays[1], arrays[2], kernel, basis, columns)
+    return function, ExpansionReport(
+        objective=objective, loss=total, norm=norm, converged=bool(found.converged and is_kept)
     )
 
 
@@ -147,7 +181,7 @@ def embed(
         One row of coefficients for each curve, in float64, to pass to a driver with `space=space`.
     """
     if not isinstance(space, RKHS):
-        raise ValueError(f"space must be a spaces.RKHS, not {space!r}.")
+        raise ValueError(f"space must be a spaces.RKHS, not {brief(space)}.")
     penalty = positive_number("regularizer", regularizer, or_zero=True)
     places = [read_points(f"points[{i}]", curve) for i, curve in enumerate(_rows(points))]
     heights = [finite_array(f"values[{i}]", curve) for i, curve in enumerate(_rows(values))]
@@ -172,7 +206,7 @@ def _rows(curves: Any) -> Any:
 
 def _read_objective(loss: Any, regularizer: Any, y: Floats) -> tuple[Any, Any]:
     if not (callable(loss) or (isinstance(loss, str) and loss in _LOSSES)):
-        raise ValueError(f'loss must be "squared", "hinge" or a function, not {loss!r}.')
+        raise ValueError(f'loss must be "squared", "hinge" or a function, not {brief(loss)}.')
     if loss == "hinge" and (np.abs(y) != 1).any():
         row = np.argmax(np.abs(y) != 1)
         raise ValueError(f"The hinge loss needs y of +1 or -1, but row {row} has {y.flat[row]:g}.")
@@ -189,10 +223,13 @@ def _read_objective(loss: Any, regularizer: Any, y: Floats) -> tuple[Any, Any]:
     return loss_of, regularizer
 
 
+def _basis_table(basis: Basis, x: Floats) -> Floats:
+    return finite_array("basis", in_blocks(lambda points: basis_values(basis, points), x))
+
+
 def _read_basis(basis: Basis, x: Floats) -> tuple[Floats, Floats]:
     """Orthonormal columns with the span of the basis at `x`, and the map of their weights back."""
-    with jax.enable_x64(True):
-        table = finite_array("basis", basis_values(basis, jnp.asarray(x)))
+    table = _basis_table(basis, x)
     sizes = np.maximum(np.linalg.norm(table, axis=0), 1e-300)
     left, strengths, right = np.linalg.svd(table / sizes, full_matrices=False)
     if (rank := (strengths > 1e-10).sum()) < table.shape[1]:

@@ -14,16 +14,19 @@ import numpy as np
 from jax import Array
 from numpy.typing import ArrayLike
 
-from cnfjax.arguments import finite_array, positive_number
+from cnfjax.arguments import finite_array, in_column_order, positive_number
 from cnfjax.arrays import Floats
+from cnfjax.data.numbers import read_numbers
 from cnfjax.data.reading import read_samples
-from cnfjax.data.samples import Samples, distinct_rows
+from cnfjax.data.samples import Samples, distinct_rows, warn_if_repair_is_large
 from cnfjax.fitting.report import ReconstructionReport
 from cnfjax.fitting.scenarios import Positions, exact_probabilities
 from cnfjax.host.progress import tracker
-from cnfjax.host.tables import Tables
-from cnfjax.kernel import as_floats
-from cnfjax.models import Functional, MaxAffine, Model, apply, lipschitz_bound
+from cnfjax.host.tables import Tables, steepness
+from cnfjax.models import Functional, MaxAffine, Model, apply
+from cnfjax.models.base import require_model
+from cnfjax.models.inputs import read_points
+from cnfjax.precision import rounded_down
 
 __all__ = ["measure", "scenario_weights", "superhedging_price"]
 
@@ -91,27 +94,31 @@ def superhedging_price(
     """
     samples = _read(claims, prices, None, "claims", "prices")
     if hedges is not None:
-        hedges = np.atleast_2d(finite_array("hedges", hedges))
+        given = read_numbers("hedges", hedges, samples.x.columns)
+        hedges = np.atleast_2d(given.nearest)
         if hedges.shape[1:] != samples.origin.shape:
             raise ValueError(f"hedges is shaped {hedges.shape} and claims {np.shape(claims)}.")
         claims = np.vstack([finite_array("claims", claims), hedges, -hedges])
         prices = np.append(finite_array("prices", prices), np.zeros(2 * len(hedges)))
-        samples = _read(claims, prices, None, "claims", "prices")
+        precision = np.maximum(samples.x.precision, given.precision)
+        x = samples.x._replace(nearest=claims, remainders=0 * claims, precision=precision)
+        y = samples.y._replace(nearest=prices, remainders=0 * prices)
+        samples = _read(x, y, None, "claims", "prices")
     return _learn(samples, True, probabilities, tolerance, progress)
 
 
 def scenario_weights(model: Model, losses: ArrayLike) -> Array:
     """The worst-case weighting of the scenarios for each position: the model's slope there."""
-    (losses,) = as_floats(losses=jnp.asarray(losses))
-    return jax.grad(lambda x: apply(model, x).sum())(losses)
+    require_model(model)
+    return jax.grad(lambda x: apply(model, x).sum())(read_points("losses", losses, model._columns))
 
 
 def _read(x: Any, y: Any, gradients: Any, x_name: str, y_name: str) -> Samples:
-    x, y = finite_array(x_name, x), finite_array(y_name, y)
-    if x.ndim != 2 or len(x) != y.size:
+    x, y = read_numbers(x_name, x), read_numbers(y_name, y)
+    if x.nearest.ndim != 2 or len(x.nearest) != y.nearest.size:
         raise ValueError(
-            f"{x_name} is shaped {x.shape} and {y_name} {y.shape}, but {x_name} needs a row for "
-            "each value and a column for each scenario."
+            f"{x_name} is shaped {x.nearest.shape} and {y_name} {y.nearest.shape}, but {x_name} "
+            "needs a row for each value and a column for each scenario."
         )
     return read_samples(x, y, gradients, concave=False, dtype=np.dtype(jnp.result_type(float)))
 
@@ -122,17 +129,24 @@ def _learn(
     tolerance = 0.0 if tolerance is None else positive_number("tolerance", tolerance, or_zero=True)
     tables, prior = Tables("auto", tracker(progress)), _read_prior(probabilities, samples)
     positions = Positions(samples, prior, bool(coherent), tolerance, tables)
-    slopes = exact_probabilities(positions.weightings(), samples.dtype)
+    weightings = positions.weightings()
+    slopes = exact_probabilities(weightings, samples.dtype)
     slopes = slopes[distinct_rows(slopes)[0]]
-    risks, penalties = samples.values + samples.offset, np.zeros(len(slopes))
+    risks, intercepts = samples.values + samples.offset, np.zeros(len(slopes))
     if not coherent:
-        penalties, _ = tables.best_planes(slopes, samples.elements, -risks, "placing planes")
-    model = Functional(MaxAffine(jnp.asarray(slopes), jnp.asarray(-penalties)))
+        intercepts = -tables.best_planes(slopes, samples.elements, -risks, "placing planes")[0]
+    arrays = slopes.astype(samples.dtype), rounded_down(intercepts, samples.dtype)
+    model = Functional(MaxAffine(*jax.device_put(arrays)), columns=samples.x.columns)
+    repair = positions.repair(weightings)
+    warn_if_repair_is_large(samples, repair - tolerance, stacklevel=3)
 
-    errors = np.abs(tables.values(model, samples.elements) - risks)
+    errors = np.abs(samples.residuals(model, tables))
     size = max(np.abs(samples.elements).max(), np.abs(risks).max())
     rounding = 8 * len(prior) ** 0.5 * float(np.finfo(samples.dtype).eps) * size
-    converged = bool(errors.max() <= tolerance + 8 * positions.rounding + rounding)
+    converged = bool(
+        errors.max()
+        <= max(tolerance, min(repair, positions.noise)) + 8 * positions.rounding + rounding
+    )
     if not converged:
         warnings.warn(
             f"The model misses row {samples.rows[errors.argmax()]} by {errors.max():.3g}. It is "
@@ -142,9 +156,10 @@ def _learn(
     return model, ReconstructionReport(
         rmse=float(np.sqrt(np.average(errors**2, weights=samples.weights))),
         max_error=float(errors.max()),
+        repair=repair,
         lipschitz=1.0,
         lipschitz_estimated=False,
-        model_lipschitz=float(lipschitz_bound(model)),
+        model_lipschitz=steepness(model),
         converged=converged,
         distinct_samples=len(samples.rows),
         dimension=positions.hull.rank,
@@ -156,7 +171,9 @@ def _learn(
 def _read_prior(probabilities: Any, samples: Samples) -> Floats:
     if probabilities is None:
         return np.full(samples.origin.size, 1 / samples.origin.size)
-    prior = finite_array("probabilities", probabilities)
+    prior = finite_array(
+        "probabilities", in_column_order("probabilities", probabilities, samples.x.columns)
+    )
     if prior.shape != samples.origin.shape:
         raise ValueError(
             f"probabilities is shaped {prior.shape}, but there are {samples.origin.size} scenarios."

@@ -116,8 +116,7 @@ def test_gradients_become_the_tangent_planes():
 
 
 def test_several_subgradients_at_one_kink_are_all_kept():
-    with pytest.warns(UserWarning, match="affinely independent"):
-        model, _ = reconstruct([0, 0], [0, 0], gradients=[-1, 2])
+    model, _ = reconstruct([0, 0], [0, 0], gradients=[-1, 2])
     np.testing.assert_allclose(model([-1, 1]), [1, 2])
 
 

@@ -53,6 +53,7 @@ def test_reaches_the_optimum_of_the_full_program(loss, shape):
     assert report.gap < 1e-6
 
 
+@pytest.mark.filterwarnings("ignore:The data contradicts")
 @pytest.mark.parametrize("layout", ["line", "grid", "simplex", "six dimensions"])
 def test_reaches_the_optimum_on_awkward_designs(layout):
     rng = np.random.default_rng(1)

@@ -120,6 +120,7 @@ def test_refusals(make, message):
         make()
 
 
+@pytest.mark.filterwarnings("ignore:The data contradicts")
 @pytest.mark.parametrize("name", SPACES)
 def test_the_constant_is_in_the_norm_of_the_space(name):
     space, (y, gradients) = SPACES[name][0], norm_in(name, X)

@@ -5,11 +5,12 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import ArrayLike
 
-from cnfjax.arguments import finite_array, positive_number
+from cnfjax.arguments import positive_number
 from cnfjax.arrays import Floats, Indices
 from cnfjax.certify.interpolants import Interpolants
+from cnfjax.data.numbers import read_numbers
 from cnfjax.data.reading import read_samples
-from cnfjax.data.samples import Samples
+from cnfjax.data.samples import Samples, warn_if_repair_is_large
 from cnfjax.host.progress import tracker
 from cnfjax.host.tables import Tables
 from cnfjax.spaces import Space
@@ -64,9 +65,11 @@ def envelope(
         >>> envelope([0.5, 2.0], [-1, 0, 1], [1, 0, 1], lipschitz=3).value.round(6).tolist()
         [0.5, 4.0]
     """
-    samples = read_samples(x, y, None, concave=False, dtype=np.dtype(float), space=space)
+    samples = read_samples(
+        x, y, None, concave=False, dtype=np.dtype(float), space=space, exact=True
+    )
     flat, batch, family = _read(queries, samples, lipschitz, None, progress)
-    flat = family.place(flat)
+    flat = samples.space._place(flat)
     found = family.largest(flat)
     lengths = np.linalg.norm(found.slopes, axis=1, keepdims=True)
     slopes = found.slopes * (family.lipschitz / np.maximum(lengths, family.lipschitz))
@@ -96,7 +99,8 @@ def bounds(
 ) -> tuple[Floats, Floats]:
     """An interval at each query that holds every convex `lipschitz` function through the samples.
 
-    It is certified: it rests only on that constant and on exact data, and allows for rounding.
+    It is certified: it rests only on that constant and on exact data, and allows for rounding. If
+    noise leaves the data not quite convex, the interval is wider by more than that repair.
 
     Args:
         queries: Elements shaped like the rows of `x`, after any batch axes.
@@ -122,7 +126,9 @@ def bounds(
         >>> round(float(lower), 6), round(float(upper), 6)
         (-0.5, 0.5)
     """
-    samples = read_samples(x, y, gradients, concave=concave, dtype=np.dtype(float), space=space)
+    samples = read_samples(
+        x, y, gradients, concave=concave, dtype=np.dtype(float), space=space, exact=True
+    )
     flat, batch, family = _read(queries, samples, lipschitz, alpha, progress)
     lower, upper = family.interval(flat)
     return lower.reshape(batch), upper.reshape(batch)
@@ -131,7 +137,10 @@ def bounds(
 def _read(
     queries: Any, samples: Samples, lipschitz: Any, alpha: Any, progress: bool
 ) -> tuple[Floats, tuple[int, ...], Interpolants]:
-    lipschitz, queries = positive_number("lipschitz", lipschitz), finite_array("queries", queries)
-    batch = batch_shape("queries", queries.shape, samples.origin.shape, "the rows of x are")
+    """The queries less the samples' origin, flat; their batch axes; and the interpolants."""
+    lipschitz = positive_number("lipschitz", lipschitz)
+    queries = read_numbers("queries", queries, samples.x.columns)
+    batch = batch_shape("queries", queries.nearest.shape, samples.origin.shape, "the rows of x are")
     family = Interpolants(samples, lipschitz, Tables("auto", tracker(progress)), alpha)
-    return queries.reshape(-1, samples.origin.size), batch, family
+    warn_if_repair_is_large(samples, family.repair, stacklevel=3)
+    return queries.less(samples.origin).reshape(-1, samples.origin.size), batch, family

@@ -11,10 +11,10 @@ import numpy as np
 
 from cnfjax.arrays import Floats, Indices
 from cnfjax.data import refusals
-from cnfjax.data.exact import check_repeated_points, check_slopes
+from cnfjax.data.exact import as_repair, check_repeated_points, check_slopes, overshoots
 from cnfjax.data.samples import Samples
 from cnfjax.data.shapes import Shape
-from cnfjax.data.subspace import axes_within
+from cnfjax.data.subspace import axes_within, rounding_across
 from cnfjax.host.tables import Tables
 from cnfjax.solvers.combination import Combination, Table, lowest_combination
 from cnfjax.solvers.subgradient import Projection
@@ -23,6 +23,10 @@ _EPSILON = float(np.finfo(np.float64).eps)
 _MAX_WORK = 2**38
 _ENTRIES_PER_BATCH = 2**18
 _ANCHORS, _ANCHOR_ROUNDS = 4, 6
+# Noise that happens to keep the data convex is not seen, so each value may be off by more.
+_NOISE_PER_REPAIR = 4
+# The solver cannot use an axis along which no value can change by this share of their range.
+_FLAT = 1e-8
 
 
 class Largest(NamedTuple):
@@ -36,10 +40,11 @@ class Largest(NamedTuple):
 
 
 class Interpolants:
-    """Building one checks that there are any. Only `interval` and `place` take the user's units.
+    """Building one checks that there are any. Only `interval` takes entries, not coordinates.
 
     Attributes:
         error: How far a value may be from the function at its point, through rounding in either.
+        repair: How far the values miss every such function, through noise.
     """
 
     def __init__(
@@ -47,33 +52,43 @@ class Interpolants:
     ) -> None:
         self.samples, self.lipschitz, self.tables = samples, lipschitz, tables
         points, values = samples.points, samples.values
-        self.error = samples.value_rounding(lipschitz) + self._blur(samples.elements).max()
-        check_repeated_points(samples, 2 * self.error)
-        axes = samples.hull.axes() if alpha is None else axes_within(samples, alpha)
+        self.error = samples.value_rounding(lipschitz) + self._blur(samples.centred).max()
+        if alpha is None:
+            _check_size(len(points), samples.least_rank(whole=True))
+        self.slack = max(2 * self.error, samples.noise)
+        if alpha is None and (thickness := rounding_across(samples)):
+            # Points that were rounded off their subspace were moved as far along it.
+            self.slack += min(4 * lipschitz * thickness, 0.05 * np.ptp(values))
+        check_repeated_points(samples, self.slack)
+        axes = self._axes() if alpha is None else axes_within(samples, alpha)
         _check_size(len(points), len(axes))
         self.centre, self.basis = points.mean(0), axes.T
         placed, across = self._split(points)
         self.thickness = 4 * np.linalg.norm(across, axis=1).max()
-        # A long combination of points magnifies their parts across V_d, so the solver pays for it.
-        self.drop = 2 * self.error + (0 if alpha is None else lipschitz * self.thickness / 4)
-        self.table = Table(placed, values, lipschitz)
+        # Rounded points lie in flat layers, which float64's own rounding must not seem to bend.
+        spreads, sizes = placed.std(0), np.abs(axes) @ samples.point_size
+        spreads = np.maximum(spreads, np.minimum(1e-2 * sizes, spreads.max(initial=0)))
+        self.table = Table(placed, values, lipschitz, spreads)
         if samples.partials is None:
-            self.subgradients = self._check_values()
+            self.subgradients, gap = self._check_values()
         else:
-            self._check_gradients(samples.partials)
+            gap = self._check_gradients(samples.partials)
+        self.repair = as_repair(samples, gap)
+        self.noise = _NOISE_PER_REPAIR * self.repair if gap > self.error / 2 else 0.0
+        self.error += self.noise
+        # A long combination of points magnifies their parts across V_d, so the solver pays for it.
+        self.drop = 2 * self.error + lipschitz * self.thickness / 4
 
-    def place(self, elements: Floats) -> Floats:
-        return self.samples.space._place(elements - self.samples.origin.ravel())
-
-    def interval(self, elements: Floats) -> tuple[Floats, Floats]:
-        samples, queries = self.samples, self.place(elements)
+    def interval(self, centred: Floats) -> tuple[Floats, Floats]:
+        """The range of y at flat elements, from which the samples' origin was subtracted."""
+        samples, queries = self.samples, self.samples.space._place(centred)
         if samples.partials is None:
             batches = self._batches(len(queries), "bounding from below", _ANCHORS)
             lower = np.concatenate([self._smallest(queries[batch]) for batch in batches])
         else:
-            lower = self._tangents(elements, samples.partials)
-        found, sizes = self.largest(queries), np.abs(elements) @ abs(samples.space._matrix).T
-        allowance = self.error + self._blur(elements)
+            lower = self._tangents(centred, samples.partials)
+        found, sizes = self.largest(queries), np.abs(centred) @ abs(samples.space._matrix).T
+        allowance = self.error + self._blur(centred)
         allowance += 4 * self.lipschitz * np.linalg.norm(_EPSILON * sizes, axis=1)
         ends = lower - allowance, found.values + found.rounding + allowance
         lower, upper = (samples.offset + samples.sign * end for end in ends[:: samples.sign])
@@ -89,6 +104,13 @@ class Interpolants:
             values = self._evaluate(found, queries[batch], table.lipschitz)
             parts.append((*values, found.rows, found.weights, slopes))
         return Largest(*map(np.concatenate, zip(*parts, strict=True)))
+
+    def _axes(self) -> Floats:
+        """Those of the samples' hull, but for any so thin that the constant makes them flat."""
+        samples, axes = self.samples, self.samples.whole_hull.axes()
+        reach = np.abs((samples.points - samples.points.mean(0)) @ axes.T).max(0)
+        is_flat = self.lipschitz * reach <= _FLAT * np.ptp(samples.values)
+        return axes[~is_flat & (reach > _FLAT**1.25 * reach.max(initial=0))]
 
     def _smallest(self, queries: Floats) -> Floats:
         """The best, over some anchors, of the lowest plane that touches the data at the anchor.
@@ -123,14 +145,16 @@ class Interpolants:
             caps[asked, anchors] = -np.inf
         return best
 
-    def _tangents(self, elements: Floats, gradients: Floats) -> Floats:
+    def _tangents(self, queries: Floats, gradients: Floats) -> Floats:
         """These need no norm, so they use the entries as given."""
-        origin, values = self.samples.origin.ravel(), self.samples.values
-        queries, points = elements - origin, self.samples.elements - origin
+        points, values = self.samples.centred, self.samples.values
         intercepts = values - np.einsum("nd,nd->n", gradients, points)
         _, planes = self.tables.best_planes(queries, gradients, intercepts, "bounding from below")
         steps, slopes = queries - points[planes], gradients[planes]
         doubt = 4 * self.samples.gradient_step + (steps.shape[1] + 8) * _EPSILON * np.abs(slopes)
+        # Noise that the data does not show can tilt a plane by as much over the samples' range.
+        ranges = np.ptp(points, axis=0)
+        doubt += self.noise / np.where(ranges > 0, ranges, np.inf)
         return values[planes] + (slopes * steps - doubt * np.abs(steps)).sum(1)
 
     def _evaluate(
@@ -144,18 +168,18 @@ class Interpolants:
         rounding = (2 * values.shape[1] + 16) * size + left.shape[1] * lipschitz * distances
         return (found.weights * values).sum(1) + lipschitz * distances, _EPSILON * rounding
 
-    def _blur(self, elements: Floats) -> Floats:
+    def _blur(self, centred: Floats) -> Floats:
         """What rounding in the space's own matrix can do to a value."""
-        sizes = np.linalg.norm(elements - self.samples.origin.ravel(), axis=1)
+        sizes = np.linalg.norm(centred, axis=1)
         return self.lipschitz * self.samples.space._blur * sizes
 
-    def _check_values(self) -> Floats:
-        """A subgradient at each sample. The largest interpolant must reach every one of them."""
+    def _check_values(self) -> tuple[Floats, float]:
+        """A subgradient at each sample, and how far the largest interpolant stays below one."""
         samples, lipschitz, proof = self.samples, self.lipschitz, None
         # Each round takes the constant that the last one proved necessary, as Dinkelbach does.
         for _ in range(30):
             found = self.largest(samples.points, lipschitz)
-            gaps = samples.values - found.values - found.rounding - 2 * self.error
+            gaps = samples.values - found.values - found.rounding - self.slack
             if gaps.max() <= 1e-9 * np.ptp(samples.values) * (proof is not None):
                 break
             left = samples.points - np.einsum(
@@ -171,19 +195,17 @@ class Interpolants:
             lipschitz += gaps[worst] / distances[worst]
         if proof is not None:
             raise refusals.too_steep(samples, *proof, self.lipschitz, lipschitz)
-        return found.slopes
+        return found.slopes, gaps.max() + self.slack
 
-    def _check_gradients(self, partials: Floats) -> None:
+    def _check_gradients(self, partials: Floats) -> float:
+        """How far a tangent plane passes above a sample."""
         samples, gradients = self.samples, self.samples.slopes(partials)
         ball = Shape.ball(partials.shape[1], self.lipschitz)
-        check_slopes("gradients", partials, samples.rows, samples, ball)
-        highest, crossed = self.tables.best_planes(
-            gradients, samples.points, -samples.values, "checking slopes"
-        )
-        gaps = highest + samples.values - np.einsum("nd,nd->n", gradients, samples.points)
-        if gaps.max() > samples.data_rounding(gradients) + 2 * self.error:
-            owner = int(gaps.argmax())
+        check_slopes("gradients", partials, samples.gradient_step, samples.rows, samples, ball)
+        gaps, crossed = overshoots(samples, self.tables, gradients, np.arange(len(gradients)))
+        if gaps[owner := int(gaps.argmax())] > samples.data_rounding(gradients) + self.slack:
             raise refusals.crossing_tangent(samples, owner, crossed[owner], gaps[owner])
+        return gaps[owner]
 
     @property
     def _accuracy(self) -> float:
@@ -215,7 +237,7 @@ class Interpolants:
 def _check_size(count: int, rank: int) -> None:
     if count * (rank + 2) * (count + 40 * rank**2) > _MAX_WORK:
         raise ValueError(
-            f"x has {count:,} distinct rows that span {rank:,} dimensions, too many to bound: "
-            f"N (d + 2) (N + 40 d^2) may be {_MAX_WORK:.2g}. Bounds from some of the rows are "
-            "valid too, and so are those with an alpha."
+            f"x has {count:,} distinct rows that span at least {rank:,} dimensions, too many "
+            f"to bound: N (d + 2) (N + 40 d^2) may be {_MAX_WORK:.2g}. Bounds from some of the "
+            "rows are valid too, and so are those with an alpha."
         )

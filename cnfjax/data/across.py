@@ -38,7 +38,7 @@ def widen(hull: Whitening, samples: Samples, shape: Shape) -> tuple[Whitening, W
         )
     # On this scale, crossing every wall by some amount moves a plane by less than that amount.
     sizes = np.sqrt((shape.space._matrix**2).sum(0)[entries])
-    widths = np.maximum(widths[entries] / sizes, np.ptp(samples.elements[:, entries], axis=0))
+    widths = np.maximum(widths[entries] / sizes, np.ptp(samples.centred[:, entries], axis=0))
     normals = shape.partials(hull.to_user)[:, entries] * widths * len(entries)
     limits = np.concatenate([side[entries] * widths for side in (shape.high, -shape.low)])
     exists = np.isfinite(limits)

@@ -6,34 +6,64 @@ from cnfjax.arrays import Floats, Indices
 from cnfjax.data import refusals
 from cnfjax.data.samples import Samples
 from cnfjax.data.shapes import Shape
-from cnfjax.precision import rounding_step
+from cnfjax.host.tables import Tables
+from cnfjax.precision import SINGLE
+
+# How far a slope may be off through a solver's or a file's noise, as a share of its size.
+_NOISE = 1e-6
 
 
 def check_slopes(
-    name: str, partials: Floats, rows: Indices, samples: Samples, shape: Shape
+    name: str, partials: Floats, steps: Floats, rows: Indices, samples: Samples, shape: Shape
 ) -> float:
-    """Refuse slopes outside the stated shape by more than their rounding; return the longest."""
-    lengths, steps = np.linalg.norm(samples.space._lift(partials), axis=1), rounding_step(partials)
-    longest = float(lengths.max())
+    """Refuse slopes outside the stated shape by more than noise; return the longest's length.
+
+    `steps` is how coarsely each column was rounded.
+    """
+    lengths = np.linalg.norm(samples.space._lift(partials), axis=1)
+    longest, sizes = float(lengths.max()), np.abs(partials).max(0)
     if shape.lipschitz is not None:
-        rounding = 2 * np.linalg.norm(samples.space._lift(steps[None])) + 1e-9 * shape.lipschitz
-        if longest > shape.lipschitz + rounding:
+        steps_of_any_type = np.maximum(steps, SINGLE * sizes)[None]
+        rounding = 2 * np.linalg.norm(samples.space._lift(steps_of_any_type))
+        if longest > shape.lipschitz * (1 + _NOISE) + rounding:
             raise refusals.long_slope(name, rows[lengths.argmax()], longest, shape.lipschitz)
     if not shape.bounded.any():
         return longest
-    excess = np.abs(partials - partials.clip(shape.low, shape.high))
-    stray = excess > 4 * steps + 1e-9 * np.abs(partials).max(0)
+    excess, ranges = (
+        np.abs(partials - partials.clip(shape.low, shape.high)),
+        np.ptp(samples.centred, axis=0),
+    )
+    # A column of zeros has no size of its own, but its noise changes no value visibly.
+    is_visible = (excess * ranges > _NOISE * np.ptp(samples.values)) | (
+        excess > _NOISE * sizes.max()
+    )
+    stray = (excess > 4 * steps + _NOISE * sizes) & is_visible
     if stray.any():
         row, entry = np.argwhere(stray)[0]
         raise refusals.stray_slope(name, rows[row], entry, samples.sign * partials[row, entry])
     return longest
 
 
+def overshoots(
+    samples: Samples, tables: Tables, slopes: Floats, owners: Indices
+) -> tuple[Floats, Indices]:
+    """How far the plane through each of `owners` passes above another sample, and above which."""
+    slopes, points, values = slopes[owners], samples.points, samples.values
+    _, crossed = tables.best_planes(slopes, points, -values, "checking slopes")
+    rises = np.einsum("nd,nd->n", slopes, points[crossed] - points[owners])
+    return rises - (values[crossed] - values[owners]), crossed
+
+
+def as_repair(samples: Samples, gap: float) -> float:
+    """A gap that float64's own rounding explains is no repair."""
+    return float(gap) if gap > samples.resolution else 0.0
+
+
 def check_repeated_points(samples: Samples, slack: float) -> None:
-    """Rows at one point are adjacent and in order of y, so the first and last differ most."""
-    firsts = samples.starts_of_distinct_points()
-    lasts = np.append(firsts[1:], len(samples.values)) - 1
-    gaps = np.abs(samples.values[lasts] - samples.values[firsts])
-    worst = gaps.argmax()
-    if gaps[worst] > slack:
-        raise refusals.conflicting_values(samples, firsts[worst], lasts[worst])
+    """Rows at one point are adjacent."""
+    firsts, values = samples.starts_of_distinct_points(), samples.values
+    gaps = np.maximum.reduceat(values, firsts) - np.minimum.reduceat(values, firsts)
+    if gaps[worst := gaps.argmax()] > slack:
+        start, end = np.append(firsts, len(values))[worst : worst + 2]
+        run = values[start:end]
+        raise refusals.conflicting_values(samples, start + run.argmin(), start + run.argmax())

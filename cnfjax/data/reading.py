@@ -6,8 +6,9 @@ import numpy as np
 
 from cnfjax.arguments import finite_array
 from cnfjax.arrays import Floats
+from cnfjax.data.numbers import Numbers, read_numbers
 from cnfjax.data.samples import Samples, distinct_rows
-from cnfjax.precision import check_resolution, rounding_step
+from cnfjax.precision import check_resolution
 from cnfjax.spaces import Space
 from cnfjax.spaces.base import read_space
 
@@ -21,8 +22,50 @@ def read_samples(
     concave: bool,
     dtype: np.dtype,
     space: Any = None,
+    exact: bool = False,
 ) -> Samples:
-    x, y = finite_array("x", x), finite_array("y", y)
+    """If `exact`, a column is centred only where that loses none of its digits."""
+    x, y = read_numbers("x", x), read_numbers("y", y)
+    shape, count = x.nearest.shape, _row_count(x.nearest, y.nearest)
+    space = read_space(space, shape[1:])
+    weights = np.ones(count) if weights is None else read_weights(weights, count)
+    parts = [x, y]
+    if gradients is not None:
+        parts.append(read_slopes("gradients", gradients, shape[1:], space, x.columns))
+        if len(parts[2].nearest) != count:
+            raise ValueError(
+                f"gradients has {len(parts[2].nearest)} rows and x {count}; they must match."
+            )
+    used = np.flatnonzero(weights)
+    firsts, places = distinct_rows(np.hstack([part.take(used).keys for part in parts]))
+    x, y, *slopes = (part.take(used[firsts]) for part in parts)
+    check_resolution("x", x.nearest, dtype)
+    check_resolution("y", y.nearest, dtype)
+
+    sign = -1 if concave else 1
+    origin, offset = x.centre(dtype, exact), y.centre(dtype, exact)
+    magnitudes = abs(space._matrix)
+    return Samples(
+        x=x,
+        y=y,
+        points=space._place(x.less(origin)),
+        values=sign * y.less(offset)[:, 0],
+        partials=sign * slopes[0].nearest if slopes else None,
+        rows=used[firsts],
+        weights=np.bincount(places, weights[used]).astype(np.float64),
+        origin=origin.reshape(shape[1:]),
+        offset=float(offset[0]),
+        concave=bool(concave),
+        dtype=dtype,
+        point_step=magnitudes @ x.steps(origin),
+        point_size=magnitudes @ x.sizes(origin),
+        space=space,
+        value_step=float(y.steps(offset)[0]),
+        gradient_step=slopes[0].steps(0 * origin) if slopes else 0 * origin,
+    )
+
+
+def _row_count(x: Floats, y: Floats) -> int:
     if x.ndim == 0 or y.shape not in ((len(x),), (len(x), 1)):
         transposed = x.ndim == 2 and x.shape[1] == y.size
         raise ValueError(
@@ -33,45 +76,7 @@ def read_samples(
         raise ValueError(
             f"x is empty, shaped {x.shape}, with y {y.shape}; pass at least one sample."
         )
-    space = read_space(space, x.shape[1:])
-    weights = np.ones(len(x)) if weights is None else read_weights(weights, len(x))
-    used = np.flatnonzero(weights)
-    points, values = x.reshape(len(x), -1), y.reshape(-1, 1)
-    check_resolution("x", points[used], dtype)
-    check_resolution("y", values[used], dtype)
-
-    table = np.hstack([points, values])
-    if gradients is not None:
-        gradients = read_slopes("gradients", gradients, x.shape[1:], space)
-        if len(gradients) != len(x):
-            raise ValueError(
-                f"gradients has {len(gradients)} rows and x {len(x)}; they must match."
-            )
-        table = np.hstack([table, gradients])
-    firsts, places = distinct_rows(table[used])
-    rows = used[firsts]
-    points, values = points[rows], values[rows]
-
-    sign = -1 if concave else 1
-    origin, offset = (a.mean(0).astype(dtype).astype(np.float64) for a in (points, values))
-    magnitudes = abs(space._matrix)
-    return Samples(
-        elements=points,
-        points=space._place(points - origin),
-        values=sign * (values - offset)[:, 0],
-        partials=None if gradients is None else sign * gradients[rows],
-        rows=rows,
-        weights=np.bincount(places, weights[used]).astype(np.float64),
-        origin=origin.reshape(x.shape[1:]),
-        offset=float(offset[0]),
-        concave=bool(concave),
-        dtype=dtype,
-        point_step=magnitudes @ rounding_step(points),
-        point_size=magnitudes @ np.abs(points).max(0),
-        space=space,
-        value_step=float(rounding_step(values)[0]),
-        gradient_step=np.zeros_like(origin) if gradients is None else rounding_step(gradients),
-    )
+    return len(x)
 
 
 def read_weights(weights: Any, count: int) -> Floats:
@@ -86,10 +91,15 @@ def read_weights(weights: Any, count: int) -> Floats:
 
 
 def read_slopes(
-    name: str, slopes: Any, element_shape: tuple[int, ...], space: Space | None = None
-) -> Floats:
+    name: str,
+    slopes: Any,
+    element_shape: tuple[int, ...],
+    space: Space | None = None,
+    columns: tuple[str, ...] | None = None,
+) -> Numbers:
     """One flat row for each slope. Each may be shaped like an element, or be flat already."""
-    array = finite_array(name, slopes)
+    slopes = read_numbers(name, slopes, columns)
+    array = slopes.nearest
     size = int(np.prod(element_shape))
     shapes = [element_shape, (size,)] + [()] * (size == 1)
     if array.ndim == 0 or array.size == 0 or array.shape[1:] not in shapes:
@@ -104,4 +114,4 @@ def read_slopes(
                 f"Row {unseen.argmax()} of {name} has a slope along an element of length zero, so "
                 "no Lipschitz function on this space has it. Remove that part, or change the space."
             )
-    return array
+    return slopes.take(np.s_[:])

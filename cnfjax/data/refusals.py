@@ -9,7 +9,15 @@ from cnfjax.solvers.subgradient import Projection
 
 
 class Contradiction(ValueError):
-    """No function of the stated kind fits the data."""
+    """No function of the stated kind fits the data.
+
+    Attributes:
+        gap: By how much, at least, the values would have to move.
+    """
+
+    def __init__(self, message: str, gap: float = 0.0) -> None:
+        super().__init__(message)
+        self.gap = gap
 
 
 def conflicting_values(samples: Samples, low: int, high: int) -> Contradiction:
@@ -17,7 +25,8 @@ def conflicting_values(samples: Samples, low: int, high: int) -> Contradiction:
     gap = samples.values[high] - samples.values[low]
     return Contradiction(
         f"y has different values at the same x, in rows {first} and {second} (by {gap:.6g}), so no "
-        "function passes through both. Noisy data calls for `regress` or `fit`, or more tolerance."
+        "function passes through both. Noisy data calls for `regress` or `fit`, or more tolerance.",
+        gap,
     )
 
 
@@ -33,7 +42,8 @@ def no_subgradient(samples: Samples, sample: int, proof: Projection) -> Contradi
     return Contradiction(
         f"The data is not {_shape(samples)}: x in row {samples.rows[sample]} is the average of "
         f"{_combination(samples, proof)}, and its y lies {gap:.6g} "
-        f"{_wrong_side(samples)} the same average of theirs. {_remedies(samples)}"
+        f"{_wrong_side(samples)} the same average of theirs. {_remedies(samples)}",
+        gap,
     )
 
 
@@ -48,12 +58,18 @@ def crossing_tangent(samples: Samples, owner: int, crossed: int, gap: float) -> 
 def too_steep(
     samples: Samples, sample: int, proof: Projection, lipschitz: float, smallest: float
 ) -> Contradiction:
+    rise = samples.values[sample] - proof.weights @ samples.values[proof.rows]
+    run = np.linalg.norm(samples.points[sample] - proof.weights @ samples.points[proof.rows])
+    is_plain = not proof.walled and run > 0
+    # The solver allowed for noise, which the message should not show.
+    smallest = max(smallest, rise / run) if is_plain else smallest
     return Contradiction(
         f"No {_shape(samples)} function with lipschitz={lipschitz:g} passes through the data: the "
         f"smallest feasible constant is {_rounded_up(smallest)}, the slope between row "
         f"{samples.rows[sample]} and the average of {_combination(samples, proof)}"
         f"{', given the bounds on single slopes' if proof.walled else ''}. "
-        "Raise lipschitz or leave it out."
+        "Raise lipschitz or leave it out.",
+        rise - lipschitz * run if is_plain else 0.0,
     )
 
 

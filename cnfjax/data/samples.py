@@ -9,15 +9,23 @@ import jax
 import numpy as np
 
 from cnfjax.arrays import Floats, Indices
+from cnfjax.data.dependence import Evidence
+from cnfjax.data.numbers import Numbers
 from cnfjax.data.whitening import Whitening, whiten
+from cnfjax.host.tables import Tables
 from cnfjax.models import Core, Functional
 from cnfjax.numerics import rounded_basis
+from cnfjax.precision import DOUBLE, SINGLE
 from cnfjax.spaces import Euclidean, Space
 
 # Values usually come out of a computation, so they are off by several roundings.
 _ROUNDINGS = 4
 # What the solvers can resolve, as a share of the range of the values.
 _SOLVER_ACCURACY = 1e-12
+# The noise that a solver or a file can leave in each value, likewise.
+_NOISE = 1e-6
+# Beyond this share of their range, the values are plainly not convex.
+_PLAIN = 0.25
 
 
 @dataclass(frozen=True)
@@ -25,7 +33,7 @@ class Samples:
     """Sorted, so that the order of the user's rows changes nothing.
 
     Attributes:
-        elements: The rows of `x`, flat.
+        x, y: Their rows as they were given, flat.
         points: `x - origin` in the coordinates of the space, or of `basis`; shaped (N, d).
         values: `sign * (y - offset)`, so they are meant to be convex.
         partials: The gradients of `values` as they were given, if they were.
@@ -39,7 +47,8 @@ class Samples:
         confinement: Orthonormal rows, if slopes are to be projected on that subspace too.
     """
 
-    elements: Floats
+    x: Numbers
+    y: Numbers
     points: Floats
     values: Floats
     partials: Floats | None
@@ -59,9 +68,45 @@ class Samples:
     confinement: Floats | None = None
     given_hull: Whitening | None = None
 
+    @property
+    def elements(self) -> Floats:
+        """The rows of `x` in float64."""
+        return self.x.nearest
+
+    @functools.cached_property
+    def centred(self) -> Floats:
+        """`x - origin`, in entries and not in coordinates."""
+        return self.x.less(self.origin.ravel())
+
     @functools.cached_property
     def hull(self) -> Whitening:
-        return self.given_hull or whiten(self.points, self.point_step)
+        """Without the directions that are only rounding in columns that depend on each other."""
+        if self.given_hull is not None:
+            return self.given_hull
+        evidence = Evidence.of(self.starts_of_distinct_points(), self.values, self.weights)
+        hull = whiten(self.points, self.point_step, evidence)
+        # A column that varies only in the last places of a short type counts if y depends on it.
+        spreads = self.points.std(0)
+        is_faint = (spreads <= 2 * self.point_step) & (spreads > 16 * DOUBLE * self.point_size)
+        if is_faint.any():
+            faint = (self.points - self.points.mean(0))[evidence.rows][:, is_faint]
+            if evidence.depends_on(faint, hull.points[evidence.rows]):
+                return whiten(self.points, np.where(is_faint, 0, self.point_step), evidence)
+        return hull
+
+    @functools.cached_property
+    def whole_hull(self) -> Whitening:
+        """With every direction that the type of `x` resolves."""
+        return whiten(self.points, self.point_step)
+
+    def least_rank(self, whole: bool = False) -> int:
+        """About a lower bound on the rank, for refusing a large table before it is factorised."""
+        if min(self.points.shape) <= 512:
+            return 0
+        starts = self.starts_of_distinct_points()
+        rows = starts[:: -(-len(starts) // 320)]
+        evidence = Evidence(np.arange(len(rows)), self.values[rows], self.weights[rows])
+        return whiten(self.points[rows], self.point_step, None if whole else evidence).rank
 
     @functools.cached_property
     def gradients(self) -> Floats | None:
@@ -90,23 +135,54 @@ class Samples:
             offset=offset,
             concave=self.concave,
             basis=None if self.basis is None else rounded_basis(self.basis, self.dtype),
+            columns=self.x.columns,
         )
+
+    def residuals(self, model: Functional, tables: Tables) -> Floats:
+        """`values` less those of the model, which is evaluated as a user would."""
+        predicted = tables.values(model, self.elements, self.x.remainders)
+        return self.values - self.sign * (predicted - self.offset)
 
     @property
     def sign(self) -> int:
         return -1 if self.concave else 1
 
     def data_rounding(self, slopes: Floats) -> float:
-        """How far rounding in the data can lift a plane with such a slope above a sample."""
+        """How far rounding to the data's types can lift a plane of such a slope above a sample."""
         error = self.value_step + (np.abs(slopes) @ self.point_step).max()
-        error += 0 if self.partials is None else self.gradient_step @ np.ptp(self.elements, axis=0)
-        return float(_ROUNDINGS * error + _SOLVER_ACCURACY * np.ptp(self.values))
+        error += 0 if self.partials is None else self.gradient_step @ np.ptp(self.centred, axis=0)
+        return self._capped(error) + _SOLVER_ACCURACY * float(np.ptp(self.values))
+
+    @property
+    def resolution(self) -> float:
+        """The least gap that is more than float64's rounding, and what the solvers leave."""
+        size = float(self.y.sizes(np.array([self.offset]))[0])
+        return 4 * _SOLVER_ACCURACY * float(np.ptp(self.values)) + 16 * DOUBLE * size
+
+    @functools.cached_property
+    def noise(self) -> float:
+        """How far the data may miss convexity through a solver's or a file's noise.
+
+        That is a share of the range of the values, and float32's rounding of y, x and gradients.
+        """
+        spread, shares = np.ptp(self.values), self.x.single_shares()
+        if self.partials is None:
+            # A slope is taken to cross the range of the values a few times over that of a column.
+            through_x = 4 * spread * np.linalg.norm(shares)
+        else:
+            rises = np.abs(self.partials) * np.ptp(self.centred, axis=0)
+            through_x = (rises @ (shares + SINGLE)).max()
+        single = self._capped(spread * self.y.single_shares()[0] + through_x)
+        return float(_ROUNDINGS * _NOISE * spread + single)
+
+    def _capped(self, error: float) -> float:
+        """Several roundings, but only one if more would excuse what is plainly not convex."""
+        return float(np.clip(_PLAIN * np.ptp(self.values), error, _ROUNDINGS * error))
 
     def value_rounding(self, lipschitz: float) -> float:
         """How far a value can be from a function of that constant, at its point as given."""
         # Values in single precision were computed from points rounded to it, as JAX does.
-        precision = self.value_step / (np.abs(self.sign * self.values + self.offset).max() or 1)
-        steps = np.maximum(self.point_step, precision * self.point_size)
+        steps = np.maximum(self.point_step, self.y.precision.max() * self.point_size)
         error = self.value_step + lipschitz * np.linalg.norm(steps)
         return float(_ROUNDINGS * error + _SOLVER_ACCURACY * np.ptp(self.values))
 
@@ -118,7 +194,7 @@ class Samples:
         return float(np.finfo(self.dtype).eps * size)
 
     def starts_of_distinct_points(self) -> Indices:
-        return _run_starts(self.elements)
+        return _run_starts(self.x.keys)
 
     def at_each_point(self, function: Callable[[Floats], Floats]) -> Floats:
         """A function of the points that gives equal points equal results, which BLAS need not."""
@@ -127,12 +203,25 @@ class Samples:
 
 
 def warn_if_independent(samples: Samples) -> None:
+    """Gradients show curvature however few the points are."""
     count = len(samples.starts_of_distinct_points())
+    if samples.partials is not None:
+        return
     if count <= samples.points.shape[1] + 1 and count <= samples.hull.rank + 1:
         warnings.warn(
             "The points are affinely independent, so any values look convex and the samples show "
             "no curvature. That takes more samples than dimensions.",
             stacklevel=3,
+        )
+
+
+def warn_if_repair_is_large(samples: Samples, repair: float, stacklevel: int) -> None:
+    if repair > 1e-4 * (spread := np.ptp(samples.values)):
+        warnings.warn(
+            f"The data misses {'concavity' if samples.concave else 'convexity'} and was repaired "
+            f"by {repair:.3g}, where y has a range of only {spread:.3g}. Rounding could explain "
+            "that. Pass more digits, subtract a constant before rounding, or use `regress`.",
+            stacklevel=stacklevel + 1,
         )
 
 

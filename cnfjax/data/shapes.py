@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 from scipy.optimize import lsq_linear
 
-from cnfjax.arguments import for_each_entry, positive_number
+from cnfjax.arguments import brief, for_each_entry, in_column_order, positive_number
 from cnfjax.arrays import Floats
 from cnfjax.numerics import norm_rounding
 from cnfjax.spaces import Euclidean, Space
@@ -119,10 +119,15 @@ class Shape:
 
 
 def read_shape(
-    space: Space, lipschitz: Any, monotone: Any, slope_bounds: Any, concave: bool
+    space: Space,
+    lipschitz: Any,
+    monotone: Any,
+    slope_bounds: Any,
+    concave: bool,
+    columns: tuple[str, ...] | None = None,
 ) -> Shape:
     lipschitz = None if lipschitz is None else positive_number("lipschitz", lipschitz)
-    low, high = _read_box(space.element_shape, monotone, slope_bounds)
+    low, high = _read_box(space.element_shape, monotone, slope_bounds, columns)
     if space._is_singular:
         low, high = _on_seen_entries(space, low, high)
     shape = Shape(-high, -low, lipschitz, space) if concave else Shape(low, high, lipschitz, space)
@@ -151,16 +156,20 @@ def _on_seen_entries(space: Space, low: Floats, high: Floats) -> tuple[Floats, F
     return np.where(is_unseen, -np.inf, low), np.where(is_unseen, np.inf, high)
 
 
-def _read_box(element: tuple[int, ...], monotone: Any, slope_bounds: Any) -> tuple[Floats, Floats]:
+def _read_box(
+    element: tuple[int, ...], monotone: Any, slope_bounds: Any, columns: tuple[str, ...] | None
+) -> tuple[Floats, Floats]:
     try:
         low, high = (None, None) if slope_bounds is None else slope_bounds
     except (TypeError, ValueError):
         raise ValueError(
             "slope_bounds must be a pair (low, high), each None, a number or shaped like a row "
-            f"of x, not {slope_bounds!r}."
+            f"of x, not {brief(slope_bounds)}."
         ) from None
     low, high = (
-        for_each_entry("slope_bounds", bound, missing, element)
+        for_each_entry(
+            "slope_bounds", in_column_order("slope_bounds", bound, columns), missing, element
+        )
         for bound, missing in ((low, -np.inf), (high, np.inf))
     )
     if (empty := (low > high) | (low == np.inf) | (high == -np.inf)).any():
@@ -169,10 +178,10 @@ def _read_box(element: tuple[int, ...], monotone: Any, slope_bounds: Any) -> tup
             f"slope_bounds is empty in entry {entry}: from {low[entry]:g} to {high[entry]:g}. "
             "It is (low, high), each one number for all entries or one for each."
         )
-    signs = for_each_entry("monotone", monotone, 0, element)
+    signs = for_each_entry("monotone", in_column_order("monotone", monotone, columns), 0, element)
     if not np.isin(signs, (-1, 0, 1)).all():
         raise ValueError(
-            f"monotone must be +1 (increasing), -1 (decreasing) or 0 (free), not {monotone!r}."
+            f"monotone must be +1 (increasing), -1 (decreasing) or 0 (free), not {brief(monotone)}."
         )
     if (clash := ((signs > 0) & (high < 0)) | ((signs < 0) & (low > 0))).any():
         entry = np.argmax(clash)

@@ -7,9 +7,10 @@ import numpy as np
 
 from cnfjax.arguments import positive_number
 from cnfjax.arrays import Floats
+from cnfjax.data.dependence import THIN
 from cnfjax.data.samples import Samples
 from cnfjax.data.shapes import Shape
-from cnfjax.data.whitening import MAX_SCALE_RATIO, principal_axes
+from cnfjax.data.whitening import MAX_SCALE_RATIO, Whitening, principal_axes
 
 # Up to this many coordinates, a basis would save nothing.
 _WIDE = 128
@@ -49,10 +50,26 @@ def axes_within(samples: Samples, alpha: Any) -> Floats:
     return axes
 
 
-def extent(samples: Samples) -> dict[str, Any]:
-    """A report's `dimension` and `residual`."""
-    left = _distance(samples, samples.hull.axes()) if samples.basis is None else 0.0
-    return {"dimension": samples.hull.rank, "residual": float(np.hypot(samples.residual, left))}
+def extent(samples: Samples, hull: Whitening | None = None) -> dict[str, Any]:
+    """A report's `dimension` and `residual`, for the samples' own hull or for another."""
+    hull = hull or samples.hull
+    left = _distance(samples, hull.axes()) if samples.basis is None else 0.0
+    return {"dimension": hull.rank, "residual": float(np.hypot(samples.residual, left))}
+
+
+def rounding_across(samples: Samples) -> float:
+    """How far the points lie from their hull, if it leaves out what is only coarse rounding."""
+    whole = samples.whole_hull
+    if whole.standard.scales.min(initial=1) >= THIN or samples.hull.rank >= whole.rank:
+        return 0.0
+    return _distance(samples, samples.hull.axes())
+
+
+def onto_hull(samples: Samples) -> Samples:
+    """The samples without their rounding across the hull, where a box may force a slope."""
+    moved = _projected(samples, samples.hull.axes(), slopes_too=False)
+    residual = float(np.hypot(samples.residual, moved.residual))
+    return dataclasses.replace(moved, residual=residual, given_hull=samples.hull)
 
 
 def _projected(samples: Samples, axes: Floats, slopes_too: bool) -> Samples:

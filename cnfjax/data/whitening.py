@@ -6,6 +6,7 @@ from typing import NamedTuple
 import numpy as np
 
 from cnfjax.arrays import Floats
+from cnfjax.data.dependence import Evidence
 
 # A column this small beside the largest is what is left of a zero, such as sin(pi).
 _NEGLIGIBLE = 1e-14
@@ -54,8 +55,11 @@ class Whitening(NamedTuple):
         return np.linalg.qr(self.to_user.T).Q.T
 
 
-def whiten(points: Floats, steps: Floats) -> Whitening:
-    """Directions in which the samples vary by no more than their rounding `steps` are left out."""
+def whiten(points: Floats, steps: Floats, evidence: Evidence | None = None) -> Whitening:
+    """Directions in which the samples vary by no more than their rounding `steps` are left out.
+
+    With `evidence`, so are those that it takes for coarser rounding.
+    """
     centred = points - points.mean(0)
     spread = centred.std(0)
     varies = spread > np.maximum(2 * steps, _NEGLIGIBLE * spread.max())
@@ -67,6 +71,8 @@ def whiten(points: Floats, steps: Floats) -> Whitening:
         kept = strengths > np.maximum(
             np.sqrt(axes**2 @ variances), 1e-13 * strengths.max(initial=0)
         )
+        if evidence is not None:
+            kept[kept] = evidence.real_axes(standard @ axes[kept].T, strengths[kept])
         if kept.sum() + 8 <= len(kept):
             break
 

@@ -1,5 +1,6 @@
 """The best values of a stated shape at the samples, in and out of the solver's units."""
 
+from collections.abc import Callable
 from typing import NamedTuple
 
 import numpy as np
@@ -22,11 +23,16 @@ _MANY_POINTS = 2_000
 
 
 class Heights(NamedTuple):
-    """A value and a subgradient, in whitened coordinates, at each distinct point."""
+    """A value and a subgradient, in whitened coordinates, at each distinct point.
+
+    Attributes:
+        gap: That of a model, from its residuals: the share of its cost that may be needless.
+        converged: Whether the solver's own gap is small enough.
+    """
 
     values: Floats
     slopes: Floats
-    gap: float
+    gap: Callable[[Floats], float]
     converged: bool
     iterations: int
 
@@ -43,7 +49,6 @@ class Regression:
         firsts = samples.starts_of_distinct_points()
         self.owners = np.repeat(np.arange(len(firsts)), np.diff(firsts, append=len(samples.rows)))
         sides = int(np.isfinite([shape.low, shape.high]).sum())
-        _check_size(len(firsts), int(shape.bounded.sum()), sides)
         hull = samples.hull
         _check_size(len(firsts), min(hull.rank + sides, len(shape.low)), sides)
         self.hull, self.walls = widen(hull._replace(points=hull.points[firsts]), samples, shape)
@@ -97,7 +102,12 @@ class Regression:
         aim, enough = (1e-9, 1e-5) if len(hull.points) <= _MANY_POINTS else (3e-4, 1e-3)
         found = solve(problem, aim, self.track(iter(range(_MAX_ITERATIONS)), "solving"))
         values, slopes = self.centre + gain * found.heights, gain * units * found.slopes
-        return Heights(values, slopes, found.gap, found.gap <= enough, found.iterations)
+
+        def gap(residuals: Floats) -> float:
+            cost = weights @ loss(residuals / gain) + problem.penalty(found.slopes)
+            return float(max(cost - found.lower, 0) / max(cost, found.floor))
+
+        return Heights(values, slopes, gap, bool(found.gap <= enough), found.iterations)
 
     def noise(self, ridge: float) -> float:
         """The standard deviation of normal noise with the upper quartile of a median fit's errors.
@@ -120,7 +130,21 @@ class Regression:
             middle = (low + high) / 2
             is_low = self.samples.weights @ loss.influences(values - middle) > 0
             low, high = (middle, high) if is_low else (low, middle)
-        return Heights(np.full(len(self.hull.points), low), self.hull.points, 0.0, True, 0)
+        weights = self.samples.weights
+        least = float(weights @ loss(values - low))
+        floor = float(weights.sum() * loss(1e-3 * self.gain * np.array([-1, 1])).mean())
+
+        def gap(residuals: Floats) -> float:
+            cost = float(weights @ loss(residuals))
+            return max(cost - least, 0) / max(cost, floor)
+
+        return Heights(np.full(len(self.hull.points), low), self.hull.points, gap, True, 0)
+
+
+def check_size_early(samples: Samples, shape: Shape, least_rank: int) -> None:
+    """Refuse what is too large before the points are factorised."""
+    count, sides = len(samples.starts_of_distinct_points()), np.isfinite([shape.low, shape.high])
+    _check_size(count, max(int(shape.bounded.sum()), least_rank), int(sides.sum()))
 
 
 def _check_size(count: int, dim: int, sides: int) -> None:

@@ -6,19 +6,19 @@ from typing import Any
 
 import numpy as np
 
-from cnfjax.arguments import finite_array
 from cnfjax.arrays import Floats
-from cnfjax.data.reading import read_samples, read_slopes
+from cnfjax.data.numbers import Numbers, read_numbers, stack
+from cnfjax.data.reading import read_samples
 
 Oracle = Callable[[Floats], Any]
 
 
 class Ledger:
-    """One entry for each evaluation: a point, a value, and a gradient or None."""
+    """Each evaluation's point, value and gradient, if it has one, as they were given."""
 
-    def __init__(self, element: tuple[int, ...], samples: Any) -> None:
-        self.element = element
-        self.entries: list[tuple[Floats, float, Floats | None]] = []
+    def __init__(self, candidates: Numbers, samples: Any) -> None:
+        self.element, self.columns = candidates.nearest.shape[1:], candidates.columns
+        self.entries: list[list[Numbers]] = []
         if samples is not None:
             self._enter_earlier(samples)
         self.earlier = len(self.entries)
@@ -28,36 +28,43 @@ class Ledger:
         return len(self.entries) - self.earlier
 
     @property
-    def samples(self) -> tuple[Floats, ...]:
-        """`(x, y)`, and the gradients if every entry has one."""
-        x, y, gradients = zip(*self.entries, strict=True) if self.entries else ((), (), ())
-        parts = np.array(x).reshape(-1, *self.element), np.array(y, np.float64)
-        if not gradients or any(gradient is None for gradient in gradients):
-            return parts
-        return *parts, np.reshape(gradients, parts[0].shape)
+    def numbers(self) -> list[Numbers]:
+        """x, y, and the gradients if every entry has one."""
+        shapes = self.element, (), self.element
+        parts = zip(zip(*self.entries, strict=False), shapes, strict=False)
+        return [stack(rows, shape)._replace(columns=self.columns) for rows, shape in parts]
 
-    def ask(self, oracle: Oracle, point: Floats) -> None:
-        answer = oracle(point[None].copy())
+    @property
+    def samples(self) -> tuple[Floats, ...]:
+        """The same as arrays, whose types say how they were rounded."""
+        if not self.entries:
+            return np.empty((0, *self.element)), np.empty(0)
+        return tuple(part.as_array() for part in self.numbers)
+
+    def ask(self, oracle: Oracle, point: Numbers) -> None:
+        """`point` is one flat row."""
+        given = point.as_array() if point.remainders.any() else point.nearest.copy()
+        answer = oracle(given.reshape(1, *self.element))
         is_pair = isinstance(answer, tuple | list) and len(answer) == 2
-        value = finite_array("the oracle's value", answer[0] if is_pair else answer)
-        if value.size != 1:
+        value = read_numbers("the oracle's value", answer[0] if is_pair else answer)
+        if value.nearest.size != 1:
             raise ValueError(
-                f"The oracle got one point and returned values shaped {value.shape}. It must "
-                "return one value for each point, or the pair (values, gradients)."
+                f"The oracle got one point and returned values shaped {value.nearest.shape}. It "
+                "must return one value for each point, or the pair (values, gradients)."
             )
         # The value is entered first, so that a bad gradient does not lose it.
-        self.entries.append((point, value.item(), None))
+        self.entries.append([point, value])
         if is_pair:
-            gradient = finite_array("the oracle's gradient", answer[1])
-            if gradient.size != point.size:
+            gradient = read_numbers("the oracle's gradient", answer[1], self.columns)
+            if gradient.nearest.size != given.size:
                 raise ValueError(
-                    f"The oracle's gradients are shaped {gradient.shape}, and its points "
-                    f"{point[None].shape}; they must match."
+                    f"The oracle's gradients are shaped {gradient.nearest.shape}, and its points "
+                    f"{(1, *self.element)}; they must match."
                 )
-            self.entries[-1] = point, value.item(), gradient.reshape(self.element)
+            self.entries[-1].append(gradient)
 
     def warn_if_mixed(self) -> None:
-        if len({gradient is None for _, _, gradient in self.entries}) > 1:
+        if len(set(map(len, self.entries))) > 1:
             warnings.warn(
                 "Only some of the samples have gradients, so none was used or kept.", stacklevel=3
             )
@@ -68,13 +75,16 @@ class Ledger:
         x, y, gradients = samples[0], samples[1], samples[2] if len(samples) == 3 else None
         if np.size(x) == np.size(y) == 0:
             return
+        parts = [read_numbers("x", x, self.columns), read_numbers("y", y)]
+        self.columns = self.columns or parts[0].columns
+        if gradients is not None:
+            parts.append(read_numbers("gradients", gradients, self.columns))
+        x, y, gradients = (*parts, None)[:3]
         element = read_samples(x, y, gradients, concave=False, dtype=np.dtype(float)).origin.shape
         if element != self.element:
             raise ValueError(
                 f"The points in samples are shaped {element}, and the candidates {self.element}."
             )
-        x, y = finite_array("x", x), finite_array("y", y).ravel()
-        slopes = (
-            [None] * len(x) if gradients is None else read_slopes("gradients", gradients, element)
-        )
-        self.entries += zip(x, y, slopes, strict=True)
+        self.entries += [
+            [part.take([row]) for part in parts] for row in range(len(parts[0].nearest))
+        ]

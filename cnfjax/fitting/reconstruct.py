@@ -10,16 +10,16 @@ from numpy.typing import ArrayLike
 from cnfjax.arguments import positive_number
 from cnfjax.data import refusals
 from cnfjax.data.reading import read_samples, read_slopes
-from cnfjax.data.samples import warn_if_independent
+from cnfjax.data.samples import warn_if_independent, warn_if_repair_is_large
 from cnfjax.data.shapes import SlopeBounds, read_shape
 from cnfjax.data.subspace import confine, extent
 from cnfjax.fitting.directions import Planes, Request, from_gradients, from_values
 from cnfjax.fitting.report import ReconstructionReport
 from cnfjax.fitting.thinning import few_planes
 from cnfjax.host.progress import tracker
-from cnfjax.host.tables import Tables
+from cnfjax.host.tables import Tables, steepness
 from cnfjax.kernel import Implementation, search_named
-from cnfjax.models import Functional, lipschitz_bound
+from cnfjax.models import Functional
 from cnfjax.spaces import Space
 
 
@@ -84,8 +84,9 @@ def reconstruct(
     if tolerance is not None:
         tolerance = positive_number("tolerance", tolerance, or_zero=True)
     dtype = np.dtype(jnp.result_type(float))
-    samples = read_samples(x, y, gradients, concave=concave, dtype=dtype, space=space)
-    shape = read_shape(samples.space, lipschitz, monotone, slope_bounds, concave)
+    samples = read_samples(x, y, gradients, concave=concave, dtype=dtype, space=space, exact=True)
+    columns = samples.x.columns
+    shape = read_shape(samples.space, lipschitz, monotone, slope_bounds, concave, columns)
     samples, shape = confine(samples, shape, alpha, gradients is not None or directions is not None)
     tables = Tables(implementation, tracker(progress), mesh)
 
@@ -95,12 +96,13 @@ def reconstruct(
     if samples.partials is not None:
         planes = from_gradients(request, samples.partials)
     else:
+        given = None
         if directions is not None:
-            directions = samples.sign * read_slopes(
-                "directions", directions, samples.origin.shape, samples.space
+            given = read_slopes(
+                "directions", directions, samples.origin.shape, samples.space, columns
             )
         try:
-            planes = from_values(request, directions)
+            planes = from_values(request, given)
         except refusals.Contradiction as error:
             if alpha is None or lipschitz is not None:
                 raise
@@ -108,6 +110,8 @@ def reconstruct(
                 f"{error} Or alpha drops too much: lower it, or pass lipschitz."
             ) from None
     warn_if_independent(samples)
+    if alpha is None:
+        warn_if_repair_is_large(samples, planes.repair - request.allowance, stacklevel=2)
     if tolerance is not None:
         planes = _within_tolerance(request, planes, tolerance)
 
@@ -118,9 +122,10 @@ def reconstruct(
 
 
 def _within_tolerance(request: Request, planes: Planes, tolerance: float) -> Planes:
-    samples, tables, (slopes, intercepts, _) = request.samples, request.tables, planes
+    samples, tables, (slopes, intercepts, *_) = request.samples, request.tables, planes
     points, values = samples.points, samples.values
-    data_rounding, model_rounding = samples.data_rounding(slopes), samples.model_rounding(slopes)
+    data_rounding = max(samples.data_rounding(slopes), min(planes.repair, samples.noise))
+    model_rounding = samples.model_rounding(slopes)
     reached, nearest = tables.best_planes(points, slopes, intercepts, "measuring gaps")
     worst = int(np.argmax(values - reached))
     if (widest := values[worst] - reached[worst]) > 2 * tolerance + data_rounding + model_rounding:
@@ -137,14 +142,14 @@ def _report(
     request: Request, planes: Planes, model: Functional, tolerance: float | None
 ) -> ReconstructionReport:
     samples = request.samples
-    predictions = request.tables.values(model, samples.elements)
-    errors = np.abs(predictions - samples.offset - samples.sign * samples.values)
+    errors = np.abs(samples.residuals(model, request.tables))
     data_rounding, spread = samples.data_rounding(planes.slopes), np.ptp(samples.values)
-    rounding = 4 * data_rounding + samples.model_rounding(planes.slopes)
+    rounding = planes.repair + 4 * data_rounding + samples.model_rounding(planes.slopes)
     # Rounding is no excuse for missing the values by a visible share of their range.
     allowed = tolerance or min(rounding, 1e-3 * spread if spread > data_rounding else np.inf)
     converged = bool(errors.max() <= allowed)
-    if not converged:
+    # A repair that is this large has had its own warning.
+    if not converged and (tolerance or errors.max() > rounding or planes.repair <= allowed / 2):
         warnings.warn(
             f"The model misses y in row {samples.rows[errors.argmax()]} by {errors.max():.3g}, "
             f"where {allowed:.3g} was the aim. Its shape and its Lipschitz bound still hold. "
@@ -154,11 +159,12 @@ def _report(
     return ReconstructionReport(
         rmse=float(np.sqrt(np.average(errors**2, weights=samples.weights))),
         max_error=float(errors.max()),
-        lipschitz=planes.lipschitz,
+        repair=planes.repair,
+        lipschitz=float(planes.lipschitz),
         lipschitz_estimated=request.shape.lipschitz is None,
-        model_lipschitz=float(lipschitz_bound(model)),
+        model_lipschitz=steepness(model),
         converged=converged,
         distinct_samples=len(samples.rows),
-        **extent(samples),
+        **extent(samples, planes.hull),
         planes=len(planes.slopes),
     )

@@ -8,11 +8,11 @@ import numpy as np
 from numpy.typing import ArrayLike
 from scipy.spatial.distance import cdist
 
-from cnfjax.arguments import finite_array, positive_integer, positive_number
-from cnfjax.arrays import Floats
+from cnfjax.arguments import positive_integer, positive_number
 from cnfjax.certify.interpolants import Interpolants
+from cnfjax.data.numbers import Numbers, read_numbers
 from cnfjax.data.reading import read_samples
-from cnfjax.data.samples import Samples
+from cnfjax.data.samples import Samples, warn_if_repair_is_large
 from cnfjax.data.shapes import Shape, SlopeBounds, read_shape
 from cnfjax.fitting.directions import Planes, Request, from_gradients, from_values
 from cnfjax.fitting.ledger import Ledger, Oracle
@@ -20,6 +20,7 @@ from cnfjax.fitting.report import RefinementReport
 from cnfjax.host.progress import tracker
 from cnfjax.host.tables import Tables
 from cnfjax.models import Functional
+from cnfjax.precision import DOUBLE
 from cnfjax.spaces import Space
 from cnfjax.spaces.base import read_space
 
@@ -82,18 +83,15 @@ def refine(
     budget = positive_integer("budget", budget, or_zero=samples is not None)
     if tolerance is not None:
         tolerance = positive_number("tolerance", tolerance, or_zero=True)
-    candidates = finite_array("candidates", candidates)
-    if candidates.ndim == 0 or candidates.size == 0:
-        raise ValueError(f"candidates is shaped {candidates.shape}; pass one point a row.")
-    shape = read_shape(
-        read_space(space, candidates.shape[1:], "candidates"),
-        lipschitz,
-        monotone,
-        slope_bounds,
-        concave,
-    )
-    ledger = Ledger(candidates.shape[1:], samples)
-    search = _Search(candidates, ledger, shape, concave)
+    points = read_numbers("candidates", candidates)
+    if points.nearest.ndim == 0 or points.nearest.size == 0:
+        raise ValueError(f"candidates is shaped {points.nearest.shape}; pass one point a row.")
+    # The oracle is asked at exactly these numbers, whatever they were rounded from.
+    points = points._replace(precision=np.minimum(points.precision, DOUBLE))
+    space = read_space(space, points.nearest.shape[1:], "candidates")
+    shape = read_shape(space, lipschitz, monotone, slope_bounds, concave, points.columns)
+    ledger = Ledger(points, samples)
+    search = _Search(points.take(np.s_[:]), ledger, shape, concave)
     failure: BaseException | None = None
     try:
         try:
@@ -101,7 +99,7 @@ def refine(
                 if (chosen := search.next_candidate(tolerance or 0)) is None:
                     break
                 try:
-                    ledger.ask(oracle, candidates[chosen])
+                    ledger.ask(oracle, points.take([chosen]))
                 except Exception as error:
                     failure = error
                     break
@@ -130,33 +128,39 @@ class _Search:
     """An interval for each candidate. Samples only narrow them, so an old one is still valid, and
     only those that might be the widest are brought up to date."""
 
-    def __init__(self, candidates: Floats, ledger: Ledger, shape: Shape, concave: bool) -> None:
-        self.points, self.ledger = candidates.reshape(len(candidates), -1), ledger
+    def __init__(self, candidates: Numbers, ledger: Ledger, shape: Shape, concave: bool) -> None:
+        self.points, self.ledger, self.anchor = candidates, ledger, candidates.nearest[0]
         self.shape, self.concave, self.tables = shape, concave, Tables("auto", tracker(False))
-        self.lipschitz, self.placed = shape.longest, shape.space._place(self.points)
+        self.lipschitz, self.placed = (
+            shape.longest,
+            shape.space._place(candidates.less(self.anchor)),
+        )
         self.is_certified = self.lipschitz < np.inf
         self.lipschitz = self.lipschitz if self.is_certified else 0.0
-        self.lower, self.upper = np.full((2, len(candidates)), [[-np.inf], [np.inf]])
+        self.lower, self.upper = np.full((2, len(self.placed)), [[-np.inf], [np.inf]])
+        self.noise = 0.0
         self.widths: dict[int, float] = {}
 
     def next_candidate(self, tolerance: float) -> int | None:
         """None if no call is needed, or none could help."""
-        x = self.ledger.samples[0].reshape(-1, self.points.shape[1])
-        if len(x) == 0:
+        if not self.ledger.entries:
             return int(np.square(self.placed - self.placed.mean(0)).sum(1).argmax())
-        family = self._family()
+        family, x = self._family(), self.ledger.numbers[0].take(np.s_[:])
         chosen = self._widest(family)
         # A constant that is estimated from a few samples may be far too small, so spread out first.
-        if not self.is_certified and len(x) < 2 * min(x.shape[1], 10) + 3:
-            chosen = int(cdist(self.placed, self.shape.space._place(x)).min(1).argmax())
+        if not self.is_certified and len(x.nearest) < 2 * min(len(self.anchor), 10) + 3:
+            asked = self.shape.space._place(x.less(self.anchor))
+            chosen = int(cdist(self.placed, asked).min(1).argmax())
         elif self.widths[self.ledger.calls] <= max(tolerance, 8 * family.error):
             return None
-        return None if (x == self.points[chosen]).all(1).any() else chosen
+        is_same = x.less(self.points.nearest[chosen]) == self.points.remainders[chosen]
+        return None if is_same.all(1).any() else chosen
 
     def result(
         self, tolerance: float | None, failure: BaseException | None
     ) -> tuple[Functional, RefinementReport]:
-        self._widest(self._family())
+        self._widest(family := self._family())
+        warn_if_repair_is_large(family.samples, family.repair, stacklevel=3)
         samples = self._samples(np.dtype(jnp.result_type(float)))
         shape = (
             self.shape
@@ -164,16 +168,15 @@ class _Search:
             else dataclasses.replace(self.shape, lipschitz=self.lipschitz or None)
         )
         planes = self._planes(samples, shape)
-        model, (x, y, *_) = planes.model(samples), self.ledger.samples
-        errors = np.abs(self.tables.values(model, x) - y)
-        predicted = self.tables.values(model, self.points)
-        bound = float((np.maximum(self.upper, predicted) - np.minimum(self.lower, predicted)).max())
+        model = planes.model(samples)
+        errors, bound = np.abs(samples.residuals(model, self.tables)), self._bound(model, samples)
         return model, RefinementReport(
-            rmse=float(np.sqrt(np.square(errors).mean())),
+            rmse=float(np.sqrt(np.average(errors**2, weights=samples.weights))),
+            repair=family.repair,
             max_error=float(errors.max()),
             error_bound=bound,
-            certified=self.is_certified,
-            lipschitz=self.lipschitz,
+            certified=bool(self.is_certified),
+            lipschitz=float(self.lipschitz),
             converged=failure is None if tolerance is None else bound <= tolerance,
             calls=self.ledger.calls,
             exception=failure,
@@ -183,10 +186,23 @@ class _Search:
             ),
         )
 
+    def _bound(self, model: Functional, samples: Samples) -> float:
+        """It holds for the model's exact values, and however their evaluation rounds."""
+        predicted = self.tables.values(model, *self.points[:2])
+        origin, matrix = samples.origin.ravel(), abs(self.shape.space._matrix)
+        sizes = np.abs(self.points.less(origin)) * (len(origin) + 4)
+        sizes += np.abs(self.points.nearest) * (self.points.precision > 0)
+        slopes = np.abs(np.asarray(model.core.slopes, np.float64)).max(0)  # type: ignore[attr-defined]
+        terms = 2 * (sizes @ matrix.T) @ slopes + 2 * np.abs(predicted) + 2 * abs(samples.offset)
+        rounding = float(np.finfo(samples.dtype).eps) * terms
+        high = np.maximum(self.upper, predicted + rounding)
+        low = np.minimum(self.lower, predicted - rounding)
+        return float(np.nextafter((high - low).max(), np.inf))
+
     def _samples(self, dtype: np.dtype) -> Samples:
-        x, y, gradients = (*self.ledger.samples, None)[:3]
+        x, y, gradients = (*self.ledger.numbers, None)[:3]
         return read_samples(
-            x, y, gradients, concave=self.concave, dtype=dtype, space=self.shape.space
+            x, y, gradients, concave=self.concave, dtype=dtype, space=self.shape.space, exact=True
         )
 
     def _planes(self, samples: Samples, shape: Shape) -> Planes:
@@ -201,14 +217,20 @@ class _Search:
             needed = _HEADROOM * self._planes(samples, self.shape).lipschitz
             if needed > 1.2 * self.lipschitz or not self.lipschitz:
                 self.lipschitz, self.lower[:], self.upper[:] = needed, -np.inf, np.inf
-        return Interpolants(samples, self.lipschitz or 1e-100, self.tables)
+        family = Interpolants(samples, self.lipschitz or 1e-100, self.tables)
+        if family.noise > self.noise:
+            # The earlier intervals did not allow for this much.
+            self.noise, self.lower[:], self.upper[:] = family.noise, -np.inf, np.inf
+        return family
 
     def _widest(self, family: Interpolants) -> int:
-        is_stale, batch = np.ones(len(self.points), bool), _FIRST_BATCH
+        is_stale, batch = np.ones(len(self.placed), bool), _FIRST_BATCH
         while is_stale[widest := int((self.upper - self.lower).argmax())]:
             rows = np.argsort(np.where(is_stale, self.lower - self.upper, np.inf), kind="stable")
             rows = rows[: min(batch, is_stale.sum())]
-            lower, upper = family.interval(self.points[rows])
+            lower, upper = family.interval(
+                self.points.take(rows).less(family.samples.origin.ravel())
+            )
             self.lower[rows] = np.maximum(self.lower[rows], lower)
             self.upper[rows] = np.minimum(self.upper[rows], upper)
             is_stale[rows], batch = False, 4 * batch

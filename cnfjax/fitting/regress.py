@@ -8,23 +8,26 @@ import jax.numpy as jnp
 import numpy as np
 from numpy.typing import ArrayLike
 
-from cnfjax.arguments import positive_number
+from cnfjax.arguments import brief, positive_number
 from cnfjax.data.reading import read_samples
 from cnfjax.data.samples import warn_if_independent
 from cnfjax.data.shapes import SlopeBounds, read_shape
 from cnfjax.data.standard import standardise
-from cnfjax.data.subspace import confine, extent
-from cnfjax.fitting.curvature import warn_if_bent_wrongly
-from cnfjax.fitting.directions import Request, planes_of
+from cnfjax.data.subspace import confine, extent, onto_hull
+from cnfjax.fitting.curvature import warn_if_bent_wrongly, warn_if_too_steep
+from cnfjax.fitting.directions import Planes, Request, planes_of
 from cnfjax.fitting.gradients import estimate_gradients
-from cnfjax.fitting.heights import Heights, Regression
+from cnfjax.fitting.heights import Heights, Regression, check_size_early
 from cnfjax.fitting.report import RegressionReport
 from cnfjax.fitting.slopes import Subgradients
 from cnfjax.host.progress import tracker
-from cnfjax.host.tables import Tables
-from cnfjax.models import Functional, lipschitz_bound
+from cnfjax.host.tables import Tables, steepness
+from cnfjax.models import Functional
 from cnfjax.solvers.regression.problem import Loss
 from cnfjax.spaces import Space
+
+# The most that rounding the model may add to the gap of one that counts as converged.
+_MAX_GAP = 1e-3
 
 
 def regress(
@@ -74,7 +77,7 @@ def regress(
 
     Raises:
         ValueError: For malformed input, and for more than 10,000 distinct points (fewer above 20
-            dimensions), which `fit` can take. Data that bends the wrong way gets a warning.
+            dimensions), which `fit` can take. Data that contradicts the shape gets a warning.
 
     Example:
         >>> from cnfjax import regress
@@ -86,8 +89,13 @@ def regress(
     ridge = positive_number("ridge", ridge, or_zero=True)
     dtype = np.dtype(jnp.result_type(float))
     samples = read_samples(x, y, None, weights, concave=concave, dtype=dtype, space=space)
-    shape = read_shape(samples.space, lipschitz, monotone, slope_bounds, concave)
+    shape = read_shape(samples.space, lipschitz, monotone, slope_bounds, concave, samples.x.columns)
+    check_size_early(samples, shape, samples.least_rank() if alpha is None else 0)
+    given = samples
     samples, shape = confine(samples, shape, alpha)
+    is_boxed = shape.bounded.any()
+    if is_boxed and 0 < samples.hull.rank < samples.points.shape[1]:
+        samples = onto_hull(samples)
     tables = Tables("auto", tracker(progress))
     regression = Regression(samples, shape, tables.track)
     warn_if_independent(samples)
@@ -101,31 +109,47 @@ def regress(
     else:
         chosen = Loss()
     heights = regression.solve(chosen, ridge)
-    model = _through(heights, regression, tables)
+    planes = _through(heights, regression, tables)
+    model = planes.model(samples)
 
-    predicted = tables.values(model, samples.elements)
-    residuals = samples.values - samples.sign * (predicted - samples.offset)
-    warn_if_bent_wrongly(samples, standardise(samples, shape), residuals)
-    if not heights.converged:
+    residuals = on_hull = samples.residuals(model, tables)
+    if is_boxed and samples is not given:
+        # The least cost is that on V_d, and a box can force a slope across it.
+        off, on = (
+            tables.best_planes(s.points, *planes[:2], "measuring errors")[0]
+            for s in (given, samples)
+        )
+        on_hull = residuals + off - on
+    gap, constant = heights.gap(on_hull), steepness(model)
+    converged = heights.converged and gap <= _MAX_GAP
+    standard, influences = standardise(samples, shape), chosen.influences(residuals)
+    warn_if_bent_wrongly(samples, standard, residuals)
+    is_shrunk = ridge > 0 and constant < 0.99 * shape.longest
+    warn_if_too_steep(samples, shape, standard, residuals, influences, is_shrunk)
+    if not converged:
+        cause = (
+            f"The data is finer than {dtype} can resolve."
+            if heights.converged
+            else "Points that nearly coincide, or very uneven weights, are the usual cause."
+        )
         warnings.warn(
-            f"The solver stopped at a relative gap of {heights.gap:.2g}, so a function with that "
-            "much less loss may exist. The model keeps its shape. Points that nearly coincide, or "
-            "very uneven weights, are the usual cause.",
+            f"The fit stopped at a relative gap of {gap:.2g}, so a function with that much less "
+            f"loss may exist. The model keeps its shape. {cause}",
             stacklevel=2,
         )
     return model, RegressionReport(
         rmse=float(np.sqrt(np.average(residuals**2, weights=samples.weights))),
         max_error=float(np.abs(residuals).max()),
         objective=float(samples.weights @ chosen(residuals)) * (2 if loss == "squared" else 1),
-        gap=heights.gap,
-        lipschitz=float(lipschitz_bound(model)),
-        converged=heights.converged,
+        gap=gap,
+        lipschitz=constant,
+        converged=converged,
         loss=loss,
         delta=delta,
         iterations=heights.iterations,
         distinct_samples=len(samples.rows),
         **extent(samples),
-        planes=len(model._core()._planes()[0]),
+        planes=len(planes.slopes),
     )
 
 
@@ -134,7 +158,7 @@ def _read_loss(
 ) -> tuple[float | None, float]:
     if not isinstance(loss, str) or loss not in ("squared", "huber", "quantile"):
         raise ValueError(
-            f'loss must be "squared", "huber" or "quantile", not {loss!r}. `fit` takes others.'
+            f'loss must be "squared", "huber" or "quantile", not {brief(loss)}. `fit` takes others.'
         )
     for name, value, owner in ("delta", delta, "huber"), ("quantile", quantile, "quantile"):
         if value is not None and loss != owner:
@@ -145,13 +169,13 @@ def _read_loss(
     return None if delta is None else positive_number("delta", delta), quantile
 
 
-def _through(heights: Heights, regression: Regression, tables: Tables) -> Functional:
+def _through(heights: Heights, regression: Regression, tables: Tables) -> Planes:
     """The solver's own slopes are arbitrary at the edge of the data, and would predict badly."""
     samples, shape, hull = regression.samples, regression.shape, regression.hull
     firsts = samples.starts_of_distinct_points()
     fitted = dataclasses.replace(
         samples,
-        elements=samples.elements[firsts],
+        x=samples.x.take(firsts),
         points=samples.points[firsts],
         values=heights.values,
         rows=samples.rows[firsts],
@@ -165,4 +189,4 @@ def _through(heights: Heights, regression: Regression, tables: Tables) -> Functi
         )
         estimates = estimate_gradients(hull, heights.values, tables.track)
         slopes = sets.choose(estimates, shape.lipschitz)[0] @ hull.to_user
-    return planes_of(Request(fitted, shape, 0.0, tables), slopes, np.nan).model(samples)
+    return planes_of(Request(fitted, shape, 0.0, tables), slopes, np.nan)

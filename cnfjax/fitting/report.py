@@ -14,6 +14,7 @@ class ReconstructionReport:
     Attributes:
         rmse: Root mean square error on the samples, of the model as returned.
         max_error: The largest such error. Neither says how good the model is between samples.
+        repair: How far a value was lowered, at most, because noise left the data not quite convex.
         lipschitz: The stated bound; or else the smallest constant that the data allows.
         lipschitz_estimated: True in the latter case. The function's own constant may be larger.
         model_lipschitz: A proven bound for the model, `lipschitz_bound(model)`.
@@ -35,6 +36,7 @@ class ReconstructionReport:
     dimension: int
     residual: float
     planes: int
+    repair: float = 0.0
 
     def __str__(self) -> str:
         source = (
@@ -48,6 +50,8 @@ class ReconstructionReport:
             f"  subspace              d = {self.dimension}, residual {self.residual:.3g}",
             f"  converged             {'yes' if self.converged else 'NO'}",
         ]
+        if self.repair:
+            lines.insert(2, f"  repair of the data    at most {self.repair:.3g}")
         return "\n".join(lines)
 
 
@@ -60,10 +64,11 @@ class RegressionReport:
         max_error: The largest such error.
         objective: The weighted sum of its losses; for the squared loss, of its squared errors.
         gap: No function of the stated shape has an objective lower by more than this share (with
-            `ridge`, counting its penalty). It is that of the fitted values before they are rounded
-            to the model's precision. A nearly exact fit counts as one that is off by 0.1%.
+            `ridge`, counting its penalty). It is that of the model as returned, against functions
+            on V_d. A nearly exact fit counts as one that is off by 0.1%.
         lipschitz: A proven bound on the model's Lipschitz constant, `lipschitz_bound(model)`.
-        converged: Whether the gap is at most 1e-5; above 2,000 distinct points, 1e-3.
+        converged: Whether the gap is at most 1e-3, and the solver's share of it at most 1e-5 (up
+            to 2,000 distinct points). The rest comes from rounding the model.
         loss: Its name.
         delta: That of the Huber loss, given or estimated; otherwise None.
         iterations: How many the solver took.
@@ -108,6 +113,7 @@ class RefinementReport:
     Attributes:
         rmse: Root mean square error on the samples, of the model as returned.
         max_error: The largest such error.
+        repair: How far the samples miss convexity, through noise. The bound allows for it.
         error_bound: On no candidate is the model farther than this from the function.
         certified: Whether that rests on a stated constant. If not, it is an estimate.
         lipschitz: That constant; or else about twice the smallest that the samples allow.
@@ -128,6 +134,7 @@ class RefinementReport:
     exception: BaseException | None
     samples: tuple[Floats, ...] = field(repr=False)
     widths: Floats = field(repr=False)
+    repair: float = 0.0
 
     def __str__(self) -> str:
         basis = "certified" if self.certified else "estimated"
@@ -138,6 +145,8 @@ class RefinementReport:
             f"  Lipschitz constant       {self.lipschitz:.6g}",
             f"  converged                {'yes' if self.converged else 'NO'}",
         ]
+        if self.repair:
+            lines.insert(2, f"  repair of the data       at most {self.repair:.3g}")
         if self.exception is not None:
             lines.append(f"  stopped by               {self.exception!r}")
         return "\n".join(lines)

@@ -8,6 +8,7 @@ from cnfjax.data.samples import Samples
 from cnfjax.data.whitening import whiten
 from cnfjax.fitting.gradients import estimate_gradients
 from cnfjax.host.tables import Tables
+from cnfjax.precision import DOUBLE
 from cnfjax.solvers.mixture import most_even, nearest_mixture
 
 _MAX_WORK = 2**35
@@ -18,6 +19,7 @@ class Positions:
 
     Attributes:
         rounding: How far rounding in the data can lift a plane above a sample.
+        noise: How far a solver's or a file's noise can.
         residual: How far a position is from `hull`.
     """
 
@@ -27,10 +29,12 @@ class Positions:
         self.samples, self.coherent, self.tables = samples, coherent, tables
         self.is_possible, self.prior = prior > 0, prior[prior > 0]
         losses, risks = samples.elements[:, self.is_possible], samples.values + samples.offset
-        precision = samples.value_step / (np.abs(risks).max() or 1)
-        step = max(samples.point_step.max(), precision * np.abs(losses).max())
+        step = max(samples.point_step.max(), samples.y.precision.max() * np.abs(losses).max())
         self.rounding = 8 * (samples.value_step + step) + 1e-10 * np.abs(losses).max()
-        self.slack = tolerance + self.rounding
+        # A slope sums to 1, so noise in the losses counts in full however little the risks vary.
+        blurs = samples.x.single_shares() * np.ptp(samples.elements, axis=0)
+        self.noise = max(samples.noise, 16 * min(blurs.max(), np.ptp(losses) / 64))
+        self.tolerance = tolerance
 
         means = losses @ self.prior
         self.points, self.values = losses - means[:, None], risks - means
@@ -39,7 +43,10 @@ class Positions:
                 np.pad(self.points, ((0, 1), (0, 0))),
                 np.append(self.values, 0),
             )
-        self.hull = whiten(self.points, np.full(len(self.prior), samples.point_step.max()))
+        self.hull = whiten(
+            self.points,
+            np.full(len(self.prior), max(samples.point_step.max(), DOUBLE * np.abs(losses).max())),
+        )
         centred = self.points - self.points.mean(0)
         # The whitened slope of the weighting that puts everything on one scenario.
         self.vertices = centred.T @ np.linalg.pinv(self.hull.points).T
@@ -74,9 +81,16 @@ class Positions:
         for sample in self.tables.track(range(count), "choosing weightings"):
             normals, room = self._constraints(points, sample)
             aim = aims[sample] / np.maximum(1, np.linalg.norm(aims[sample]))
-            found = nearest_mixture(vertices, normals, room + self.rounding, aim, self.rounding)
-            if found.excess > self.rounding and self.slack > self.rounding:
-                found = nearest_mixture(vertices, normals, room + self.slack, aim, self.rounding)
+            slack, limit = 0.0, max(self.noise, self.tolerance)
+            while True:
+                found = nearest_mixture(
+                    vertices, normals, room + slack + self.rounding, aim, self.rounding
+                )
+                if found.excess <= self.rounding or slack == limit:
+                    break
+                slack = (
+                    limit if slack >= self.noise else min(4 * (slack + found.excess), self.noise)
+                )
             if found.excess > 2 * self.rounding:
                 raise self._refusal(sample, found.binding, found.excess)
             if hull.rank + 1 < len(self.prior):
@@ -103,18 +117,23 @@ class Positions:
                 f"Row {self.samples.rows[strays.argmax()]} of gradients is not a probability on "
                 "the possible scenarios. It must be the derivative by each scenario's loss."
             )
-        self.rounding += (doubt := 2 * strays.max() * np.abs(self.points).max())
-        self.slack += doubt
+        self.rounding += 2 * strays.max() * np.abs(self.points).max()
         return self._verified(weights / weights.sum(1, keepdims=True))
 
-    def _verified(self, weights: Floats) -> Floats:
+    def repair(self, weightings: Floats) -> float:
+        """How far the planes of these weightings miss the data, beyond what the solver leaves."""
+        gap = float(self._gaps(weightings[:, self.is_possible])[0].max())
+        return gap if gap > 1e-9 * np.abs(self.samples.elements).max() else 0.0
+
+    def _gaps(self, weights: Floats) -> tuple[Floats, Indices]:
         highest, crossed = self.tables.best_planes(weights, self.points, -self.values, "checking")
-        own = (
-            np.einsum("ns,ns->n", weights, self.points[: len(weights)])
-            - self.values[: len(weights)]
-        )
-        gaps = np.maximum(highest, -own) if self.coherent else highest - own
-        if gaps.max() > self.slack + 2 * self.rounding:
+        count = len(weights)
+        own = np.einsum("ns,ns->n", weights, self.points[:count]) - self.values[:count]
+        return np.maximum(highest, -own) if self.coherent else highest - own, crossed
+
+    def _verified(self, weights: Floats) -> Floats:
+        gaps, crossed = self._gaps(weights)
+        if gaps.max() > max(self.tolerance, self.noise) + 3 * self.rounding:
             raise self._refusal(int(gaps.argmax()), crossed[[gaps.argmax()]], gaps.max())
         return weights
 

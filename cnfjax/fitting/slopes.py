@@ -26,6 +26,7 @@ class Subgradients:
 
     Slopes are in the coordinates of `hull`, and within `walls`. A plane may pass above a sample by
     `slack`, which is met to within `accuracy`. With a `known` member of each, none is refused.
+    With `shares`, each sample tries that share of the slack first.
     """
 
     samples: Samples
@@ -35,6 +36,7 @@ class Subgradients:
     accuracy: float
     tables: Tables
     known: Floats | None = None
+    shares: Floats | float = 1.0
 
     def choose(self, estimates: Floats, lipschitz: float | None) -> tuple[Floats, float]:
         """A member of each set near its estimate; and `lipschitz`, or the smallest feasible one."""
@@ -59,7 +61,8 @@ class Subgradients:
         highest, _ = self.tables.best_planes(estimates, points, -values, "checking slopes")
         own = np.einsum("nd,nd->n", estimates, points) - values
         is_crossing = (estimates @ self.walls.normals > self.walls.limits + self.accuracy).any(1)
-        outside = np.flatnonzero((highest > own + self.slack + self.accuracy) | is_crossing)
+        is_above = highest > own + self.shares * (self.slack + self.accuracy)
+        outside = np.flatnonzero(is_above | is_crossing)
 
         scales = self.hull.standard.scales**0.5
         scales[self.hull.rank :] *= _ACROSS
@@ -129,18 +132,22 @@ class Subgradients:
         columns = matrix.T @ self.hull.points.T
         walls = self.walls._replace(normals=matrix.T @ self.walls.normals)
 
-        gives = 0, 1e-9 * np.ptp(values)
+        gives, shares = (0, 1e-9 * np.ptp(values)), np.broadcast_to(self.shares, len(values))
 
-        def project(sample: int, start: Floats) -> Projection:
-            start = metric.slopes(start)
+        def solve(sample: int, start: Floats, share: float) -> Projection:
+            slack, accuracy = share * self.slack, share * self.accuracy
             # A wall that the data only just meets can be missed through the change of coordinates.
             for give in gives:
                 moved = walls._replace(limits=walls.limits + give)
-                found = nearest_subgradient(
-                    columns, values, moved, sample, start, self.slack, self.accuracy
-                )
+                found = nearest_subgradient(columns, values, moved, sample, start, slack, accuracy)
                 if found.slope is not None or not found.walled:
                     break
+            return found
+
+        def project(sample: int, start: Floats) -> Projection:
+            found = solve(sample, metric.slopes(start), shares[sample])
+            if found.slope is None and shares[sample] < 1:
+                found = solve(sample, metric.slopes(start), 1.0)
             return found if found.slope is None else found._replace(slope=matrix @ found.slope)
 
         return project

@@ -1,5 +1,10 @@
-"""The kernel as the drivers use it: NumPy in and out, in parts, with progress."""
+"""The kernel as the drivers use it: NumPy in and out, in parts, with progress.
 
+A new number of rows compiles nothing: small tables are searched in NumPy, and the others are padded
+to one of a few sizes.
+"""
+
+import dataclasses
 from collections.abc import Callable
 from functools import partial
 from typing import NamedTuple
@@ -12,10 +17,15 @@ from jax.sharding import Mesh
 from cnfjax.arrays import Floats, Indices
 from cnfjax.host.progress import Track
 from cnfjax.kernel import Implementation, argmax_affine
-from cnfjax.models import Model, apply
+from cnfjax.models import Functional, MaxAffine, Model, apply, lipschitz_bound
+from cnfjax.numerics import norm_rounding
+from cnfjax.spaces.base import read_space
 
 # Few enough for a progress bar to move, and enough for pruning to pay.
 _ROWS_PER_CALL = 2**18
+# Up to this many scores, NumPy is done before the kernel has compiled.
+_SMALL_TABLE = 2**28
+_SCORES_PER_BLOCK = 2**16
 
 
 class Tables(NamedTuple):
@@ -26,24 +36,52 @@ class Tables(NamedTuple):
     def best_planes(
         self, x: Floats, slopes: Floats, intercepts: Floats, stage: str
     ) -> tuple[Floats, Indices]:
-        """Each row's largest score in double precision, and the plane that has it."""
+        """Each row's largest score in the precision of the arrays, and the plane that has it."""
+        is_small = len(x) * len(slopes) <= _SMALL_TABLE
+        if is_small and self.implementation == "auto" and self.mesh is None:
+            planes = _search_in_numpy(x, slopes, intercepts)
+        else:
+            planes = self._search(x, slopes, intercepts, stage)
+        return np.einsum("nd,nd->n", x, slopes[planes]) + intercepts[planes], planes
+
+    def values(self, model: Model, x: Floats, remainders: Floats | float = 0.0) -> Floats:
+        """The model at the flat points `x + remainders`, in its own precision."""
+        x = x.reshape(len(x), -1)
+        if isinstance(model, Functional) and model.origin is not None:
+            origin = np.asarray(model.origin)
+            x = x - origin.ravel() + remainders
+            model = dataclasses.replace(model, origin=jax.device_put(np.zeros_like(origin)))
+        if isinstance(model, Functional) and isinstance(model.core, MaxAffine):
+            return self._values_of_planes(model, model.core, x).astype(np.float64)
+        evaluate = partial(apply, model, implementation=self.implementation, mesh=self.mesh)
+        elements = x.reshape(len(x), *model.element_shape)
+        return self._in_parts(evaluate, elements, "measuring errors").astype(np.float64)
+
+    def _values_of_planes(self, model: Functional, core: MaxAffine, centred: Floats) -> np.ndarray:
+        """The steps of `apply`, which would compile for each number of planes."""
+        dtype = np.promote_types(
+            np.result_type(core.slopes.dtype, np.float32), core.intercepts.dtype
+        )
+        points = read_space(model.space, model.element_shape)._place(centred.astype(dtype))
+        points = points if model.basis is None else points @ np.asarray(model.basis).T
+        slopes = np.asarray(core.slopes, dtype).reshape(len(core.slopes), -1)
+        values, _ = self.best_planes(
+            points, slopes, np.asarray(core.intercepts, dtype), "measuring errors"
+        )
+        values = -values if model.concave else values
+        return values if model.offset is None else values + np.asarray(model.offset)
+
+    def _search(self, x: Floats, slopes: Floats, intercepts: Floats, stage: str) -> Indices:
         spare = _rounded_size(len(slopes)) - len(slopes)
         search = partial(
             argmax_affine,
             slopes=np.pad(slopes, ((0, spare), (0, 0)), mode="edge"),
-            intercepts=np.pad(intercepts, (0, spare), constant_values=-np.inf),
+            intercepts=np.pad(intercepts, (0, spare), mode="edge"),
             implementation=self.implementation,
             mesh=self.mesh,
         )
         with jax.enable_x64(True):
-            planes = self._in_parts(search, x, stage).astype(np.intp)
-        return np.einsum("nd,nd->n", x, slopes[planes]) + intercepts[planes], planes
-
-    def values(self, model: Model, x: Floats) -> Floats:
-        """The model at flat points, in its own precision."""
-        evaluate = partial(apply, model, implementation=self.implementation, mesh=self.mesh)
-        elements = x.reshape(len(x), *model.element_shape)
-        return self._in_parts(evaluate, elements, "measuring errors").astype(np.float64)
+            return self._in_parts(search, x, stage).astype(np.intp).clip(max=len(slopes) - 1)
 
     def _in_parts(
         self, function: Callable[[Floats], jax.Array], x: Floats, stage: str
@@ -59,6 +97,27 @@ class Tables(NamedTuple):
         return np.asarray(result if self.mesh is None else process_allgather(result, tiled=True))
 
 
+def steepness(model: Functional) -> float:
+    """`lipschitz_bound` of a maximum of planes, from a fixed number of its longest slopes."""
+    slopes = np.asarray(model.core.slopes)  # type: ignore[attr-defined]
+    lengths = np.linalg.norm(slopes.astype(np.float64), axis=1)
+    if model.basis is not None:
+        # Here the number of columns changes with that of the samples.
+        return float(lengths.max() * (1 + norm_rounding(slopes.shape[1], slopes.dtype)))
+    longest = slopes[np.resize(np.argsort(-lengths), 8)]
+    return float(lipschitz_bound(MaxAffine(*jax.device_put((longest, 0 * longest[:, 0])))))
+
+
+def _search_in_numpy(x: Floats, slopes: Floats, intercepts: Floats) -> Indices:
+    planes = np.vstack([slopes.T, intercepts])
+    lifted = np.column_stack([x, np.ones(len(x), x.dtype)])
+    rows = max(8, _SCORES_PER_BLOCK // len(slopes))
+    blocks = np.split(lifted, range(rows, len(x), rows))
+    return np.concatenate([(block @ planes).argmax(1) for block in blocks])
+
+
 def _rounded_size(size: int) -> int:
-    """Small tables take far longer to compile than to search, so they share a few shapes."""
-    return size if size > 4096 else max(256, 1 << (size - 1).bit_length())
+    """A power of two up to 4,096; then one of eight sizes between each two powers."""
+    power = max(256, 1 << (size - 1).bit_length())
+    step = power if size <= 4096 else power // 16
+    return -(-size // step) * step

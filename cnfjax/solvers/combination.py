@@ -21,11 +21,16 @@ _STEPS_PER_SLOT = 30
 
 
 class Table(NamedTuple):
-    """Points along their principal axes, shaped (N, r), their values, and the constant."""
+    """Points along their principal axes, shaped (N, r), their values, and the constant.
+
+    Attributes:
+        spreads: The points' size along each axis; along a thin one, far above their rounding.
+    """
 
     points: Floats
     values: Floats
     lipschitz: float
+    spreads: Floats
 
 
 class Combination(NamedTuple):
@@ -111,7 +116,7 @@ def lowest_combination(
     `starts` stays in slot 0, its weight may have any sign, and its value is lower by that much.
     """
     count, slots = targets.shape
-    spreads = table.points.std(0)
+    spreads = table.spreads
     nudge = np.append(_NUDGE * spreads * np.random.default_rng(0).normal(size=slots - 1), 0)
     used = np.tile(np.arange(slots) == 0, (count, 1))
     faces = _Faces(

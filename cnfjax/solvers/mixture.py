@@ -3,10 +3,10 @@
 from typing import NamedTuple
 
 import numpy as np
-from scipy.optimize import nnls
 from scipy.special import logsumexp, softmax
 
 from cnfjax.arrays import Floats, Indices
+from cnfjax.solvers.nonnegative import nonnegative_least_squares
 
 # How much more a constraint counts than the aim. What it still gives way is then taken back.
 _STIFFNESS = 1e5
@@ -45,7 +45,7 @@ def nearest_mixture(
         )
         limits = (room[working] - shifts) / lengths[working]
         target = np.concatenate([[_STIFFNESS], _STIFFNESS * limits, aim])
-        weights, spare = np.split(nnls(system, target, maxiter=30 * sum(system.shape))[0], [count])
+        weights, spare = np.split(nonnegative_least_squares(system, target), [count])
         weights /= weights.sum()
         excess = normals @ (weights @ vertices) - room
         broken = np.setdiff1d(np.flatnonzero(excess > accuracy), working)

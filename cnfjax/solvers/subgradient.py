@@ -3,9 +3,9 @@
 from typing import NamedTuple
 
 import numpy as np
-from scipy.optimize import nnls
 
 from cnfjax.arrays import Floats, Indices
+from cnfjax.solvers.nonnegative import nonnegative_least_squares
 
 # A residual this small, against the weights that make it, is rounding: the constraints conflict.
 _CONFLICT = 1e-13
@@ -88,7 +88,7 @@ def _shortest_step(normals: Floats, room: Floats) -> tuple[Floats | None, Floats
     target = np.append(np.zeros(len(normals)), 1)
     for _ in range(3):
         system = -np.vstack([normals, room / unit])
-        weights, _ = nnls(system, target, maxiter=30 * sum(system.shape))
+        weights = nonnegative_least_squares(system, target)
         residual = system @ weights - target
         if np.linalg.norm(residual) <= _CONFLICT * weights.sum():
             return None, weights / lengths

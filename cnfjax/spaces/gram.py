@@ -12,7 +12,7 @@ from cnfjax.arguments import finite_array
 from cnfjax.arrays import Floats
 from cnfjax.kernel import as_floats
 from cnfjax.numerics import contract
-from cnfjax.precision import rounding_step
+from cnfjax.precision import DOUBLE, SINGLE, relative_rounding
 from cnfjax.spaces.base import Rows, Space, batch_shape, frozen, like
 from cnfjax.spaces.kernels import Kernel, kernel_matrix, read_points, sections
 
@@ -33,10 +33,10 @@ class Gram(Space):
         if sparse.issparse(matrix):
             check_size("matrix", np.shape(matrix)[0])
             matrix = sparse.csr_array(matrix).toarray()
-        self._factorise("matrix", finite_array("matrix", matrix))
+        self._factorise("matrix", finite_array("matrix", matrix), relative_rounding(matrix))
 
-    def _factorise(self, name: str, matrix: Floats) -> None:
-        scales, strengths, axes, noise = spectrum(name, matrix)
+    def _factorise(self, name: str, matrix: Floats, precision: float = DOUBLE) -> None:
+        scales, strengths, axes, noise = spectrum(name, matrix, precision)
         self.matrix, self.element_shape = frozen(matrix), scales.shape
         # The symmetric root does not depend on how eigenvectors were chosen.
         self._factor = (axes * np.sqrt(strengths)) @ axes.T * scales
@@ -49,6 +49,7 @@ class Gram(Space):
         if np.abs(factor.T @ factor - self.matrix).max() > 1e-4 * np.abs(self.matrix).max():
             raise ValueError("factor is not a root of matrix")
         self._factor, self._inverse = factor, inverse.reshape(factor.shape)
+        self._is_singular = bool((factor * self._inverse).sum() < len(factor) - 0.5)
 
     def _place(self, elements: Rows) -> Rows:
         return elements @ like(elements, self._factor.T)[0]
@@ -91,9 +92,11 @@ class RKHS(Gram):
         return {"kernel": self.kernel, "centers": self.centers}
 
 
-def spectrum(name: str, matrix: Floats) -> tuple[Floats, Floats, Floats, float]:
+def spectrum(
+    name: str, matrix: Floats, precision: float = DOUBLE
+) -> tuple[Floats, Floats, Floats, float]:
     """The roots of the diagonal; and with those divided out, the eigenvalues above rounding, their
-    vectors, and the size of rounding."""
+    vectors, and the size of rounding. `precision` is that of the type that the matrix came in."""
     if matrix.ndim != 2 or matrix.shape[0] != matrix.shape[1] or matrix.size == 0:
         raise ValueError(f"{name} is shaped {matrix.shape}, but must be square.")
     check_size(name, len(matrix))
@@ -102,22 +105,24 @@ def spectrum(name: str, matrix: Floats) -> tuple[Floats, Floats, Floats, float]:
     scales = np.sqrt(np.abs(matrix.diagonal()))
     divisors = np.where(scales > 0, scales, scales.max() or 1)
     unit = matrix / divisors / divisors[:, None]
-    precision = rounding_step(matrix.reshape(-1, 1))[0] / np.abs(matrix).max()
+    # Whatever its type, the matrix may have been through float32. That makes no length zero.
+    precision = max(precision, DOUBLE)
+    coarsest = precision if matrix[scales == 0].any() else max(precision, SINGLE)
     skew = np.abs(unit - unit.T)
-    if skew.max() > max(64 * precision, 1e-10):
+    if skew.max() > 64 * coarsest:
         row, column = np.argwhere(skew == skew.max())[0]
         raise ValueError(
             f"{name} is not symmetric: entry ({row}, {column}) is {matrix[row, column]:g}, and "
             f"its mirror image {matrix[column, row]:g}."
         )
     strengths, axes = np.linalg.eigh((unit + unit.T) / 2)
-    noise = len(matrix) ** 0.5 * (precision + np.finfo(float).eps * np.abs(strengths).max())
-    if strengths[0] < -max(16 * noise, 1e-10):
+    noise = len(matrix) ** 0.5 * (precision + DOUBLE * np.abs(strengths).max())
+    if strengths[0] < -16 * max(noise, len(matrix) ** 0.5 * coarsest):
         raise ValueError(
             f"{name} is indefinite: scaled to a unit diagonal, it has the eigenvalue "
             f"{strengths[0]:.3g}. An inner product needs it positive semidefinite."
         )
-    noise = max(noise, -strengths[0])
+    noise = max(noise, -2 * strengths[0])
     return scales, strengths[strengths > noise], axes[:, strengths > noise], noise
 
 

@@ -1,6 +1,5 @@
 """Reproducing kernels: positive definite functions of two points."""
 
-import functools
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
@@ -11,13 +10,15 @@ import numpy as np
 from jax import Array
 from jax.typing import ArrayLike
 
-from cnfjax.arguments import finite_array, positive_integer, positive_number
+from cnfjax.arguments import brief, finite_array, positive_integer, positive_number
 from cnfjax.arrays import Floats
 from cnfjax.kernel import as_floats
 from cnfjax.numerics import root
 from cnfjax.spaces.base import batch_shape
 
 Kernel = Callable[[Array, Array], ArrayLike]
+
+_BLOCK = 256
 
 
 @dataclass(frozen=True)
@@ -82,10 +83,21 @@ def sections(kernel: Kernel, points: Array, centers: Array) -> Array:
 def kernel_matrix(kernel: Kernel, points: Floats, centers: Floats) -> Floats:
     if not callable(kernel) or isinstance(kernel, type):
         raise ValueError(
-            f"kernel must be a function of two points, such as Gaussian(1.0), not {kernel!r}."
+            f"kernel must be a function of two points, such as Gaussian(1.0), not {brief(kernel)}."
         )
+
+    def columns(block: Array) -> Floats:
+        return in_blocks(lambda rows: sections(kernel, rows, block), points).T
+
+    return finite_array("kernel", in_blocks(columns, centers).T)
+
+
+def in_blocks(function: Callable[[Array], ArrayLike], rows: Floats) -> Floats:
+    """A JAX function of rows, in float64. Blocks of one size compile once for any number."""
+    blocks = np.resize(rows, (-(-len(rows) // _BLOCK), _BLOCK, *rows.shape[1:]))
     with jax.enable_x64(True):
-        return finite_array("kernel", jax.jit(functools.partial(sections, kernel))(points, centers))
+        found = [np.asarray(function(jax.device_put(block))) for block in blocks]
+    return np.concatenate(found)[: len(rows)]
 
 
 def read_points(name: str, points: Any) -> Floats:

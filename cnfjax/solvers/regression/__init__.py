@@ -20,11 +20,16 @@ _MAX_COUPLINGS = 2**26  # N K^2, which is the work of assembling the Newton syst
 
 
 class Solution(NamedTuple):
-    """Feasible heights and slopes, whose cost is within the share `gap` of the least."""
+    """Feasible heights and slopes, whose cost is within the share `gap` of the least.
+
+    No cost is below `lower`, and one below `floor` counts as that much in a gap.
+    """
 
     heights: Floats
     slopes: Floats
     gap: float
+    lower: float
+    floor: float
     iterations: int
 
 
@@ -43,7 +48,7 @@ def solve(problem: Problem, aim: float, iterations: Iterable[int]) -> Solution:
             upper, best = cost, (heights, slopes[planes])
         lower = max(lower, lower_bound(Residuals(problem, state, neighbours)))
         scale = max(upper, floor)
-        solution = Solution(*best, max(upper - lower, 0) / scale, iteration)
+        solution = Solution(*best, max(upper - lower, 0) / scale, lower, floor, iteration)
         own_gap = sum(product.sum() for product in state.products())
         least_own_gap = min(least_own_gap, own_gap)
         if solution.gap <= aim or own_gap < 1e-4 * aim * scale or own_gap > 1e4 * least_own_gap:

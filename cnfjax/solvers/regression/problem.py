@@ -61,8 +61,11 @@ class Problem(NamedTuple):
     admit: Callable[[Floats], Floats]
 
     def cost(self, heights: Floats, slopes: Floats) -> float:
-        penalty = (self.ridge * np.square(slopes - self.trend)).sum() / 2
-        return float(self.weights @ self.loss(self.values - heights[self.owners]) + penalty)
+        errors = self.values - heights[self.owners]
+        return float(self.weights @ self.loss(errors)) + self.penalty(slopes)
+
+    def penalty(self, slopes: Floats) -> float:
+        return float((self.ridge * np.square(slopes - self.trend)).sum() / 2)
 
     def by_point(self, terms: Floats) -> Floats:
         """The weighted sum over each point's observations."""

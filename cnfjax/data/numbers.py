@@ -1,0 +1,93 @@
+"""An array as it was given: its exact values, and the rounding that its type implies."""
+
+import functools
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from cnfjax.arguments import column_names, finite_array, in_column_order, integer_remainders
+from cnfjax.arrays import Floats
+from cnfjax.precision import DOUBLE, SINGLE, relative_rounding
+
+
+class Numbers(NamedTuple):
+    """Each number is `nearest + remainders`. The methods take rows that are flat.
+
+    Attributes:
+        remainders: Zero, except for integers beyond 2^53.
+        precision: The machine epsilon of the type, for all or by column; 0 for integers.
+        columns: A frame's labels.
+    """
+
+    nearest: Floats
+    remainders: Floats
+    precision: Floats
+    columns: tuple[str, ...] | None = None
+
+    def take(self, rows: Any) -> "Numbers":
+        """These rows, flat."""
+        nearest, remainders = (a.reshape(len(a), -1)[rows] for a in self[:2])
+        return self._replace(nearest=nearest, remainders=remainders)
+
+    @property
+    def keys(self) -> Floats:
+        """Rows that are equal only if the numbers are."""
+        return np.hstack(self[:2]) if self.remainders.any() else self.nearest
+
+    def as_array(self) -> np.ndarray:
+        """In float64, unless that would lose digits or hide that they were rounded to float32."""
+        if self.remainders.any():
+            exact = np.frompyfunc(lambda a, b: int(a) + int(b) if b else a, 2, 1)
+            return exact(self.nearest, self.remainders)
+        is_short = (self.precision > DOUBLE).all() and np.abs(self.nearest).max() < 1e38
+        single = self.nearest.astype(np.float32) if is_short else self.nearest
+        return single if (single == self.nearest).all() else self.nearest
+
+    def less(self, origin: Floats | float) -> Floats:
+        return self.nearest - origin + self.remainders
+
+    def centre(self, dtype: np.dtype, exact: bool) -> Floats:
+        """The mean in `dtype`. If `exact`, zero wherever subtracting the mean could round.
+
+        By Sterbenz's lemma it cannot if every number is within a factor of two of it. Otherwise it
+        would gain at most two bits, and could cost the small numbers all of theirs.
+        """
+        mean = self.nearest.mean(0).astype(dtype).astype(np.float64)
+        ratios = self.nearest / np.where(mean == 0, np.inf, mean)
+        return np.where(((ratios >= 0.5) & (ratios <= 2)).all(0), mean, 0) if exact else mean
+
+    def sizes(self, origin: Floats) -> Floats:
+        """What rounding is relative to. Integers are rounded only after they are centred."""
+        return np.abs(self.less(np.where(self.precision == 0, origin, 0))).max(0)
+
+    def steps(self, origin: Floats) -> Floats:
+        """For each column, a bound on the spacing of the numbers that it was rounded to."""
+        return np.maximum(self.precision, DOUBLE) * self.sizes(origin)
+
+    def single_shares(self) -> Floats:
+        """float32's spacing as a share of each column's range, where it may have left noise.
+
+        That excludes integers, and columns whose whole range is no more than such noise.
+        """
+        steps, ranges = SINGLE * np.abs(self.nearest).max(0), np.ptp(self.nearest, axis=0)
+        return steps / np.where((self.precision > 0) & (ranges > 2 * steps), ranges, np.inf)
+
+
+def stack(rows: Sequence[Numbers], shape: tuple[int, ...]) -> Numbers:
+    """Single rows as one array of rows with that shape, at the coarsest of their precisions."""
+    nearest = np.array([row.nearest.reshape(shape) for row in rows])
+    remainders = np.array([row.remainders.reshape(shape) for row in rows])
+    return Numbers(nearest, remainders, functools.reduce(np.maximum, [r.precision for r in rows]))
+
+
+def read_numbers(name: str, value: Any, columns: tuple[str, ...] | None = None) -> Numbers:
+    """A frame is put in the order of `columns`."""
+    if isinstance(value, Numbers):
+        return value
+    value = in_column_order(name, value, columns)
+    nearest = finite_array(name, value)
+    columns, table = column_names(value), getattr(value, "iloc", value)
+    parts = [value] if columns is None else [table[:, index] for index in range(len(columns))]
+    precision = np.array([relative_rounding(part) for part in parts])
+    return Numbers(nearest, integer_remainders(value, nearest), precision, columns)

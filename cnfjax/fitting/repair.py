@@ -1,0 +1,126 @@
+"""A subgradient at each sample of data that may miss convexity by noise, with little repair.
+
+The data is tried as given. Each refusal proves a gap, and the next try allows a few times that, up
+to what noise can explain.
+"""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+import numpy as np
+
+from cnfjax.arrays import Floats
+from cnfjax.data.across import widen
+from cnfjax.data.exact import as_repair, check_repeated_points, overshoots
+from cnfjax.data.refusals import Contradiction
+from cnfjax.data.samples import Samples
+from cnfjax.data.shapes import Shape
+from cnfjax.data.subspace import extent
+from cnfjax.data.whitening import Whitening
+from cnfjax.fitting.gradients import estimate_gradients
+from cnfjax.fitting.slopes import Subgradients, shrink_into_ball
+from cnfjax.host.tables import Tables
+
+# With no stated constant, the slope across V_d may be this many times a typical one along it.
+_UNSEEN_STEEPNESS = 8
+
+
+class Repaired(NamedTuple):
+    slopes: Floats
+    lipschitz: float  # the stated one, or else the smallest that the data allows
+    repair: float
+    hull: Whitening
+
+
+def subgradients(samples: Samples, shape: Shape, allowance: float, tables: Tables) -> Repaired:
+    """`allowance` is how far from convex the data may be, beyond its noise."""
+    if samples.hull.rank == 0:
+        flat = shape.flattest[None]
+        check_repeated_points(samples, max(samples.data_rounding(flat), samples.noise) + allowance)
+        repair = as_repair(samples, np.ptp(samples.values))
+        return Repaired(flat, shape.lipschitz or float(np.linalg.norm(flat)), repair, samples.hull)
+
+    narrow = _Search(samples, samples.hull, shape, tables)
+    thickness = extent(samples)["residual"]
+    tries: list[Callable[[], Repaired]] = [narrow.within_noise]
+    # The thin directions that the hull leaves out may be what makes the data convex. A box may
+    # force a slope along them, and then it is better to know them.
+    if thickness > samples.residual and samples.whole_hull.rank > samples.hull.rank:
+        is_forced = shape.bounded.any() and narrow.blur(thickness) > samples.noise
+        tries.insert(
+            not is_forced,
+            lambda: _Search(samples, samples.whole_hull, shape, tables).within_noise(),
+        )
+    # Projected points can break convexity by 2 L residual. Needless slack would lower the planes.
+    blurs = narrow.blur(thickness) / 3.0 ** np.arange(6, -1, -1)
+    for extra in [*blurs[:-1][blurs[:-1] > narrow.limit], blurs[-1]]:
+        if allowance + extra > 1e-3 * narrow.limit or allowance:
+            tries.append(lambda extra=extra: narrow.choose(narrow.limit, allowance + extra))  # type: ignore[misc]
+    for attempt in tries:
+        try:
+            return attempt()
+        except Contradiction as error:
+            refusal = error
+    raise refusal
+
+
+class _Search:
+    """Slopes along one hull.
+
+    Attributes:
+        first: The slack to try first. Rounding is allowed for, or it could force a steep slope.
+        limit: The most that rounding and noise explain.
+    """
+
+    def __init__(self, samples: Samples, hull: Whitening, shape: Shape, tables: Tables) -> None:
+        self.samples, self.hull, self.shape, self.tables = samples, hull, shape, tables
+        self.estimates = estimate_gradients(hull, samples.values, tables.track)
+        self.wide, self.walls = widen(hull, samples, shape)
+        # Rounding in x counts by the slope, but a wild estimate must not excuse a wild error. So
+        # ordinary slopes are assumed first, and steep ones only if that fails.
+        spread = np.ptp(samples.values)
+        ordinary, steep = (
+            samples.data_rounding(
+                shrink_into_ball(self.estimates, hull.standard, length) @ hull.to_user
+            )
+            for length in (2 * spread, 1e3 * spread)
+        )
+        self.first = min(ordinary, 1e-5 * spread + samples.resolution)
+        self.limit = max(steep, samples.noise)
+
+    def blur(self, distance: float) -> float:
+        """What moving the points this far across the hull can do to convexity."""
+        typical = np.median(self.hull.user.lengths(self.estimates))
+        return 2 * distance * (self.shape.lipschitz or _UNSEEN_STEEPNESS * typical)
+
+    def within_noise(self) -> Repaired:
+        slack = self.first
+        while True:
+            try:
+                return self.choose(slack, 0.0)
+            except Contradiction as error:
+                if slack >= self.limit or error.gap > self.limit:
+                    raise
+                slack = min(max(16 * slack, 4 * error.gap) or self.limit, self.limit)
+
+    def choose(self, rounding: float, allowance: float) -> Repaired:
+        samples, tables = self.samples, self.tables
+        check_repeated_points(samples, rounding + allowance)
+        # At the limit nearly all of the rounding must be slack, or less would be accepted.
+        accuracy = min(rounding, self.first) / 2
+        shares = _shares(samples.values) if rounding == self.first and not allowance else 1.0
+        slack = allowance + rounding - accuracy
+        sets = Subgradients(samples, self.wide, self.walls, slack, accuracy, tables, None, shares)
+        slopes, constant = sets.choose(self.estimates, self.shape.lipschitz)
+        slopes, repair = slopes @ self.wide.to_user, 0.0
+        if rounding + allowance > samples.resolution or self.wide.rank < len(self.wide.to_user):
+            gaps, _ = overshoots(samples, tables, slopes, np.arange(len(slopes)))
+            repair = as_repair(samples, gaps.max())
+        return Repaired(slopes, constant, repair, self.hull)
+
+
+def _shares(values: Floats) -> Floats:
+    """Rounding is relative, so where many values are far below the largest they need less slack."""
+    sizes = np.abs(values)
+    sizes = np.maximum(sizes, np.quantile(np.unique(sizes), 0.1))
+    return np.minimum(100 * sizes / sizes.max(), 1) if sizes.any() else np.ones(len(sizes))
