@@ -78,12 +78,12 @@ def check_statuses(seed):
         assert (matrix @ found.x - limits <= 1e-9 * by_row).all()
 
 
-@pytest.mark.parametrize("seed", range(24))
+@pytest.mark.parametrize("seed", [*range(24), 135, 999])
 def test_planes_of_sizes_far_apart(seed):
-    check_planted(seed, to_cnf if seed % 3 == 0 else lambda model: model)
+    check_planted(seed, to_cnf if seed % 5 == 1 else lambda model: model)
 
 
-@pytest.mark.parametrize("seed", range(24))
+@pytest.mark.parametrize("seed", [*range(24), 183, 369])
 def test_each_status_is_true(seed):
     check_statuses(seed)
 

@@ -82,6 +82,7 @@ def attempts(stages: list[Maxima], origin: Floats, region: Region, x: Floats) ->
     units, margins = _first_units(stages), 0 * slacks
     depths = slacks[:planes][slacks[:planes] > errors[:planes]]
     gain = min(np.median(depths) if len(depths) else np.inf, abs(value) or 1.0)
+    start, blurred = (x, slacks), None
     for share in _GAPS:
         room = slacks - margins
         step, multipliers, is_endless = _solve(matrix, room, is_equal, units, gain)
@@ -95,13 +96,22 @@ def attempts(stages: list[Maxima], origin: Floats, region: Region, x: Floats) ->
         gap = slackness + region.fall(x, residual[:dim], sizes[:dim], _STATIONARY)
         if (np.abs(residual) > _STATIONARY * sizes)[dim:].any() or not region.holds(x):
             gap = np.inf
-        tolerance = share * abs(value) + 8 * float(np.abs(multipliers) @ errors)
-        yield Attempt(x, value, gap, tolerance, is_endless)
+        blur = float(np.abs(multipliers) @ errors)
+        attempt = Attempt(x, value, gap, share * abs(value) + 8 * blur, is_endless)
 
         units = np.divide(1, sizes, out=units, where=sizes > 0)
-        gain = max(slackness, float(np.abs(multipliers) @ errors)) or gain
+        gain = max(slackness, blur) or gain
         # Rounding x must not lift a steep plane over the others.
         margins[:planes] = errors[:planes]
+        if attempt.is_optimal and blurred is not None:
+            yield min(attempt, blurred, key=lambda found: found.value + found.tolerance)
+        elif attempt.is_optimal and blur > 1e-9 * abs(value) > 0:
+            # In poor units a step can run far along a flat floor. Try again in the fitted ones.
+            (x, slacks), blurred, margins = start, attempt, 0 * margins
+        else:
+            yield attempt
+    if blurred is not None:
+        yield blurred
 
 
 def _solve(
