@@ -73,6 +73,34 @@ def test_concave_functions_fail_at_every_scale(scale):
         assert not audit_convex(choice, -1.0, scale * POINTS, KEY).passed
 
 
+CANCELLING = {
+    "softplus": lambda x: jnp.log(1 + jnp.exp(x - 8)),
+    "rescaled": lambda x: 1e5 * jnp.log(1 + jnp.exp(x - 12)),
+    "log cosh": lambda x: 1e4 * jnp.log(jnp.cosh(x / 100)),
+    "logistic loss": jax.jit(lambda x: -jnp.log(jax.nn.sigmoid(9 + x))),
+    "log sum exp": lambda x: jax.nn.logsumexp(jnp.stack([0 * x, x - 9, -x - 9])),
+    "hyperbola": lambda x: 0.7 * (jnp.sqrt(1e6 + x * x) - 1e3),
+}
+
+
+@pytest.mark.parametrize(
+    "name", ["softplus", *(pytest.param(n, marks=pytest.mark.slow) for n in list(CANCELLING)[1:])]
+)
+def test_rounding_inside_a_function_is_no_dent(name):
+    f, points = CANCELLING[name], jnp.linspace(-1, 1, 50)
+    fine = np.linspace(-1, 1, 10_001, dtype=np.float32)
+    rounded = np.asarray(jax.vmap(f)(fine))
+    with jax.enable_x64(True):
+        error = float(np.abs(np.asarray(jax.vmap(f)(fine.astype(float))) - rounded).max())
+
+    @jax.jit
+    def passes(depth):
+        return audit(lambda x: f(x) + depth * jnp.exp(-((x / 0.003) ** 2)), points, key=KEY).passed
+
+    assert passes(0.0)
+    assert not passes(100 * error)
+
+
 def test_a_model_is_audited_for_its_own_sign():
     convex = MaxAffine(MATRIX, np.zeros(16))
     concave = Functional(convex, concave=True)

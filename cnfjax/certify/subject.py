@@ -9,6 +9,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from cnfjax.certify.jensen import Function
+from cnfjax.certify.noise import rounding_noise
 from cnfjax.models import Model
 from cnfjax.numerics import lengths, magnitude
 from cnfjax.spaces import Space
@@ -49,6 +50,7 @@ class Subject(NamedTuple):
         spreads: Each column's range, or 1 if it has none.
         reach: How far the points lie from zero, in those units.
         epsilon: The precision of the points or of the values, whichever is coarser.
+        noise: How far rounding inside a callable moves its values.
         stated: The user's tolerance, if any.
         space: That in which slopes are measured.
     """
@@ -58,6 +60,7 @@ class Subject(NamedTuple):
     spreads: Array
     reach: Array
     epsilon: float
+    noise: Array | float
     stated: Array | None
     space: Space
 
@@ -66,7 +69,7 @@ class Subject(NamedTuple):
         # Values with few digits may be exact, as in a staircase, so the grain counts only so far.
         cancelled = jnp.minimum(seen.grain / self.epsilon, jnp.maximum(16, 256 * seen.largest))
         size = seen.largest + seen.slope * self.reach + jnp.where(seen.largest > 0, cancelled, 0)
-        return _ROUNDINGS * self.epsilon * size
+        return jnp.maximum(_ROUNDINGS * self.epsilon * size, 4 * self.noise)
 
     def tolerance(self, seen: Evidence) -> Array:
         return self.rounding(seen) if self.stated is None else self.stated
@@ -98,7 +101,9 @@ def subject_of(
     spreads = magnitude((high - low)[:, None], 1)[:, 0]
     reach = lengths(jnp.where(high > low, jnp.maximum(high, -low) / spreads, 0))
     epsilon = max(float(jnp.finfo(dtype).eps) for dtype in types)
-    return Subject(evaluate, points, spreads, reach, epsilon, tolerance, space)
+    # A model's terms are no larger than its values and slopes show.
+    noise = 0.0 if isinstance(f, Model) else rounding_noise(evaluate, points)
+    return Subject(evaluate, points, spreads, reach, epsilon, noise, tolerance, space)
 
 
 def midpoint_gaps(one_end: Array, middle: Array, other_end: Array) -> Array:
