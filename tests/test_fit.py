@@ -1,6 +1,7 @@
 """`fit`. Most tests train one tiny network of one shape, which then compiles only once."""
 
 import functools
+import io
 
 import jax
 import jax.numpy as jnp
@@ -11,6 +12,7 @@ import pytest
 from hypothesis import given, settings
 
 from cnfjax import CNF, MaxAffine, fit, init, lipschitz_bound, to_params
+from cnfjax.fitting.training import run
 from tests.references import (
     assert_convex,
     bowl,
@@ -209,10 +211,42 @@ def test_the_wrong_curvature_warns(y, concave, remedy):
     assert caught[0].filename == __file__
 
 
-def test_progress_goes_to_standard_error(capsys, monkeypatch):
+@pytest.mark.parametrize(
+    ("attributes", "is_shown"),
+    [({}, False), ({"isatty": lambda _: True}, True), ({"__module__": "ipykernel.iostream"}, True)],
+    ids=["file", "terminal", "notebook"],
+)
+def test_progress_is_shown_only_where_someone_watches(attributes, is_shown, monkeypatch):
     monkeypatch.setattr("cnfjax.host.progress._QUIET_SECONDS", 0)
-    quick_fit(X, Y, progress=True)
-    assert "training" in capsys.readouterr().err
+    monkeypatch.setattr("sys.stderr", stream := type("Stream", (io.StringIO,), attributes)())
+    quick_fit(X, Y, progress=False, steps=40)
+    assert not stream.getvalue()
+    quick_fit(X, Y, progress=True, steps=40)
+    assert ("training" in stream.getvalue()) == is_shown
+
+
+def test_the_default_device_trains_and_holds_the_model(monkeypatch):
+    device, used, take_steps = jax.devices("cpu")[2], set(), run.take_steps
+
+    def spy(*arguments):
+        found = take_steps(*arguments)
+        used.update(found[0].devices())
+        return found
+
+    monkeypatch.setattr(run, "take_steps", spy)
+    with jax.default_device(device):
+        model, _ = quick_fit(X, Y, steps=40)
+    assert used == {d for leaf in jax.tree.leaves(model) for d in leaf.devices()} == {device}
+
+
+def test_gradients_can_be_accumulated():
+    optimizer = optax.MultiSteps(optax.adam(0.03), 4)
+    model, report = quick_fit(X, Y, optimizer=optimizer)
+    assert relative_rmse(model(QUERIES), TRUTH) < 0.15
+    # Nothing moves before the fourth batch.
+    assert len(set(quick_fit(X, Y, optimizer=optimizer, steps=3)[1].history.held_out)) == 1
+    scalars = {name: value for name, value in vars(report).items() if name != "history"}
+    assert {type(value) for value in scalars.values()} == {bool, int, float}
 
 
 def spoiled(array, value):
@@ -233,6 +267,8 @@ def spoiled(array, value):
         ({"weights": 0 * Y}, "zero in every row"),
         ({"weights": Y[:5]}, r"\(5,\), but there are 300"),
         ({"lipschitz": -1}, "lipschitz must be"),
+        ({"lipschitz": X}, r"^lipschitz must be .* not an array shaped \(300, 3\)\.$"),
+        ({"steps": X.tolist()}, "^steps must be.{,120}$"),
         ({"steps": 0}, "steps must be"),
         ({"key": 3}, "key must be"),
         ({"key": np.ones((2, 2), np.uint32)}, "key must be"),

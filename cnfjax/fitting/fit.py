@@ -13,7 +13,7 @@ import optax
 from jax import Array
 from numpy.typing import ArrayLike
 
-from cnfjax.arguments import positive_integer
+from cnfjax.arguments import brief, positive_integer
 from cnfjax.certify.steepest import lipschitz_lower_bound
 from cnfjax.data.reading import read_samples
 from cnfjax.data.samples import Samples, warn_if_independent
@@ -54,7 +54,7 @@ def fit(
     strict: bool = False,
     architecture: Architecture | None = None,
     start: Model | None = None,
-    optimizer: optax.GradientTransformation | None = None,
+    optimizer: optax.GradientTransformation | optax.MultiSteps | None = None,
     loss: Literal["squared"] | Loss = "squared",
     steps: int | None = None,
     progress: bool = True,
@@ -96,9 +96,13 @@ def fit(
     if sum([bool(strict), architecture is not None, start is not None]) > 1:
         raise ValueError("Pass only one of strict, architecture and start: each sets the network.")
     if not (callable(loss) or (isinstance(loss, str) and loss == "squared")):
-        raise ValueError(f'loss must be "squared" or a function of predicted and y, not {loss!r}.')
+        raise ValueError(
+            f'loss must be "squared" or a function of predicted and y, not {brief(loss)}.'
+        )
+    if isinstance(optimizer, optax.MultiSteps):
+        optimizer = optax.GradientTransformationExtraArgs(optimizer.init, optimizer.update)
     if not (optimizer is None or isinstance(optimizer, optax.GradientTransformation)):
-        raise ValueError(f"optimizer must be like optax.adam(1e-2), not {optimizer!r}.")
+        raise ValueError(f"optimizer must be like optax.adam(1e-2), not {brief(optimizer)}.")
     steps = None if steps is None else positive_integer("steps", steps)
     rng = _generator(key)
     dtype = np.dtype(jnp.result_type(float))
@@ -136,7 +140,7 @@ def _generator(key: Array | None) -> np.random.Generator:
     except TypeError:
         words = None
     if words is None or words.ndim != 1:
-        raise ValueError(f"key must be one key like jax.random.key(0), not {key!r}.")
+        raise ValueError(f"key must be one key like jax.random.key(0), not {brief(key)}.")
     return np.random.default_rng(np.asarray(words))
 
 
@@ -179,7 +183,7 @@ def _in_user_coordinates(
 ) -> tuple[Functional, float]:
     """The model and its Lipschitz bound."""
     change = Change(lambda slopes: standard.gain * slopes @ standard.encoder.T, standard.gain)
-    core = jax.tree.map(np.float64, core)._changed(change)
+    core = jax.tree.map(lambda leaf: np.asarray(leaf, np.float64), core)._changed(change)
     while True:
         with jax.enable_x64(True):
             core = into_box(core, shape, samples.dtype) if shape.bounded.any() else core

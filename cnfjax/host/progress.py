@@ -1,5 +1,6 @@
 """The progress bar of every driver."""
 
+import sys
 from collections.abc import Callable, Iterable
 from typing import Any
 
@@ -12,7 +13,8 @@ _QUIET_SECONDS = 1.0
 
 
 def tracker(show: bool) -> Track:
-    """A stage gets a bar on standard error once it has run for a moment."""
-    return lambda steps, name: tqdm(
-        steps, name, delay=_QUIET_SECONDS, leave=False, disable=not show
-    )
+    """A stage gets a bar on standard error once it has run for a moment, unless that is a log."""
+    # With None, tqdm asks for a terminal. A notebook's stream is none, but shows a bar well.
+    in_notebook = type(sys.stderr).__module__.startswith(("ipykernel", "marimo"))
+    disable = True if not show else False if in_notebook else None
+    return lambda steps, name: tqdm(steps, name, delay=_QUIET_SECONDS, leave=False, disable=disable)

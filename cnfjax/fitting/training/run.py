@@ -85,14 +85,19 @@ class Run:
         readings = 1 + (0 if objective.gradients is None else objective.gradients.shape[1])
         self.observations = readings * weights.sum() ** 2 / np.square(weights).sum()
         self.state: Any = None
+        self.device = jax.default_device.value
         self.best = Checkpoint(None, math.inf, math.inf, math.inf)
         self.least, self.best_round, self.stopped = math.inf, -1, False
         self.history: list[tuple[int, float, float]] = []
 
     def advance(self, index: int) -> None:
         """Take round `index` of the `ROUNDS`."""
-        # A thread does not inherit the precision, and optax relies on implicit promotion.
-        with jax.enable_x64(self.flat.dtype == np.float64), jax.numpy_dtype_promotion("standard"):
+        # A thread inherits neither device nor precision, and optax relies on implicit promotion.
+        with (
+            jax.default_device(self.device),
+            jax.enable_x64(self.flat.dtype == np.float64),
+            jax.numpy_dtype_promotion("standard"),
+        ):
             if index == 0:
                 self.state, start = initial_state(self.program, self.flat), self._checkpoint(0)
                 self.best, self.least = start._replace(training_error=start.error), start.error
