@@ -1,12 +1,13 @@
 """The kernel on a GPU, beside tiled XLA and chunked PyTorch: `python -m benchmarks.gpu`.
 
-It needs only the checkout, the library's dependencies and PyTorch. `--small` runs the same steps
-on tiny tables on a CPU, with the fused kernel interpreted and no PyTorch.
+It needs only the checkout, the library's dependencies and PyTorch. Each result is printed and added
+to the output file as it comes. `--small` runs the steps on tiny tables, with no GPU or PyTorch.
 """
 
 import argparse
 import json
 import os
+import time
 from functools import partial
 from pathlib import Path
 
@@ -15,61 +16,51 @@ import numpy as np
 import optax
 
 from benchmarks import measure
-from benchmarks.pruning import quadratic, tangent_table
+from benchmarks.pruning import quadratic, with_gradient
 from benchmarks.training import train
-from cnfjax import audit, init, jensen_gap, max_affine
-from cnfjax.kernel import dense, fused
-from cnfjax.kernel.fused import Tiling
-
-# An H100's rates, in operations a second: bfloat16 as measured on large products; float32 nominal.
-TENSOR_RATE, FLOAT32_RATE = 798e12, 66.9e12
-DENSE_TILES = [(2048, 2048), (32768, 4096)]
-TILINGS = [Tiling(128, 128, 64, 8, 2), Tiling(128, 64, 64, 4, 2), Tiling(64, 64, 64, 4, 2)]
+from cnfjax import argmax_affine, audit, init, jensen_gap, max_affine, reconstruct
+from cnfjax.kernel import dense
 
 
-def calculated_limit(size, dim):
-    """Seconds for the six products on tensor cores, or for plain float32 if that is less."""
-    columns = 16 * -(-6 * dim // 16)
-    return 2 * size**2 * min(columns / TENSOR_RATE, (dim + 1) / FLOAT32_RATE)
+def tied_table(size, dim, dtype):
+    """Small integers, so that every score is exact and most rows have several winners."""
+    rng = np.random.default_rng(0)
+    points = rng.integers(-3, 4, (size // 4, dim))[rng.integers(size // 4, size=size + 37)]
+    x = points[: size - 11] + points[11:size]
+    return tuple(a.astype(dtype) for a in (x, points, -np.square(points).sum(1)))
 
 
-def check_implementations(size, dims):
-    measure.print_header("d", "implementation", "error of the value", "of the winning plane")
-    for dim in dims:
-        x, slopes, intercepts = table = measure.random_table(size + 37, dim, rows=size - 11)
-        for implementation in ("dense", "gpu", "pruned")[: 3 if dim == 2 else 2]:
-            function = partial(max_affine, implementation=implementation)
-            by_x = np.asarray(jax.grad(lambda x, f=function, t=table: f(x, *t[1:]).sum())(x))
-            planes = {slope.tobytes(): plane for plane, slope in enumerate(slopes)}
-            winners = [planes[slope.tobytes()] for slope in by_x]
-            scores = (x.astype(float) * by_x).sum(1) + intercepts[winners]
-            errors = [measure.check(implementation, v, *table) for v in (function(*table), scores)]
-            measure.print_row(dim, implementation, *errors)
-            yield {"dim": dim, "implementation": implementation, "errors": errors}
+def check_results(small):
+    """Values and winners of a random table, and every tie of an integer one, against float64."""
+    size = 200 if small else 5000
+    cases = [(dim, "float32") for dim in (2, 8, 32, 128, 300)] + [(2, "float64"), (32, "float64")]
+    for dim, dtype in cases[: 1 if small else None]:
+        table = [a.astype(dtype) for a in measure.random_table(size + 37, dim, rows=size - 11)]
+        x, slopes, intercepts = (a.astype(float) for a in table)
+        ties = tied_table(size, dim, dtype)
+        exact = ties[0].astype(float) @ ties[1].T.astype(float) + ties[2]
+        for name in ["dense"] if small else ["dense", "gpu"]:
+            with jax.enable_x64(dtype == "float64"):
+                (values, winners), (tied_values, tied_winners) = (
+                    [np.asarray(f(*t, implementation=name)) for f in (max_affine, argmax_affine)]
+                    for t in (table, ties)
+                )
+            np.testing.assert_array_equal(tied_values, exact.max(1))
+            np.testing.assert_array_equal(tied_winners, exact.argmax(1))
+            scores = (x * slopes[winners]).sum(1) + intercepts[winners]
+            yield {
+                "d": dim,
+                "type": dtype,
+                "implementation": name,
+                "error of the value": measure.check(name, values, *table),
+                "of the winner": measure.check(name, scores, *table),
+                "tied rows, all right": int(((exact == tied_values[:, None]).sum(1) > 1).sum()),
+            }
 
 
-def sweep_tiles(size, dims, count):
-    measure.print_header("d", "tiles; the first of each kind is the default", "ms")
-    for dim in dims:
-        table = measure.random_table(size, dim)
-        searches = {
-            **{
-                t: partial(fused.search, tiling=t)
-                for t in [fused.tiling_for(dim), *TILINGS[:count]]
-            },
-            **{
-                t: partial(dense.search_in_tiles, tile=t)
-                for t in [dense.ACCELERATOR_TILE, *DENSE_TILES[:count]]
-            },
-        }
-        calls = {
-            t: measure.compiled(partial(s, locate=False), *table)[0] for t, s in searches.items()
-        }
-        results, seconds = measure.race(calls, rounds=3)
-        for tile in calls:
-            measure.check(tile, results[tile].value, *table)
-            measure.print_row(dim, tile, 1e3 * seconds[tile])
-            yield {"dim": dim, "size": size, "tile": str(tile), "seconds": seconds[tile]}
+def with_tiled_xla(*table):
+    """One matrix product and one maximum for each tile, which passes through memory."""
+    return dense.search_in_tiles(*table, False, dense.ACCELERATOR_TILE).value
 
 
 def with_torch(x, slopes, intercepts):
@@ -84,51 +75,54 @@ def with_torch(x, slopes, intercepts):
     ).cpu()
 
 
-def race_peers(size, dims, small):
-    measure.print_header(
-        f"d, at {size:,} squared", "fused, ms", "tiled XLA", "PyTorch", "speed-up on the faster",
-        "fused / calculated limit", "with gradient / value", "compile, s", "error",
-    )  # fmt: skip
-    value = partial(max_affine, implementation="gpu")
-    gradient = jax.value_and_grad(lambda *table: value(*table).sum(), (0, 1, 2))
-    for dim in dims:
-        table = measure.random_table(size, dim)
-        ours, compile_seconds = measure.compiled(value, *table)
-        results, seconds = measure.race(
-            {"fused": ours, "gradient": measure.compiled(gradient, *table)[0]}, 3
-        )
-        peers = {"XLA": measure.compiled(partial(max_affine, implementation="dense"), *table)[0]}
-        if not small:
-            peers["PyTorch"] = with_torch(*table)
-        peer_results, peer_seconds = measure.race(peers, rounds=2)
-        errors = {
-            n: measure.check(n, v, *table)
-            for n, v in {"fused": results["fused"], **peer_results}.items()
+def time_kernel(small):
+    size, ours = (200, "dense") if small else (2**20, "gpu")
+    cases = [(dim, "float32") for dim in (2, 8, 32, 128)] + [(2, "float64"), (8, "float64")]
+    for dim, dtype in cases[: 1 if small else None]:
+        table = [a.astype(dtype) for a in measure.random_table(size, dim)]
+        with jax.enable_x64(dtype == "float64"):
+            call, compiling = measure.compiled(partial(max_affine, implementation=ours), *table)
+            calls = {
+                "gpu": call,
+                "auto": measure.compiled(max_affine, *table)[0],
+                "dense": measure.compiled(partial(max_affine, implementation="dense"), *table)[0],
+                "tiled XLA": measure.compiled(with_tiled_xla, *table)[0],
+                **({} if small else {"PyTorch": with_torch(*table)}),
+                "gradient": measure.compiled(with_gradient(ours), *table)[0],
+            }
+            results, seconds = measure.race(calls, rounds=2)
+        gradient = seconds.pop("gradient")
+        errors = {name: measure.check(name, results[name], *table) for name in seconds}
+        yield {
+            f"d, at {size:,} squared": dim,
+            "type": dtype,
+            **{f"{name}, ms": round(1e3 * time) for name, time in seconds.items()},
+            "speed-up on tiled XLA": seconds["tiled XLA"] / seconds["gpu"],
+            "with gradient / value": gradient / seconds["gpu"],
+            "compile, s": compiling,
+            "error": errors["gpu"],
         }
-        ours = seconds["fused"]
-        measure.print_row(
-            dim, round(1e3 * ours), *(round(1e3 * s) for s in peer_seconds.values()),
-            min(peer_seconds.values()) / ours, ours / calculated_limit(size, dim),
-            seconds["gradient"] / ours, compile_seconds, errors["fused"],
-        )  # fmt: skip
-        yield {"dim": dim, "size": size, "seconds": seconds | peer_seconds, "errors": errors}
 
 
-def race_pruning(size):
-    measure.print_header("tangent planes, d = 2", "ms")
-    table = tangent_table(quadratic, "uniform", 2, size)
-    names = ("auto", "gpu", "pruned")
-    calls = {n: measure.compiled(partial(max_affine, implementation=n), *table)[0] for n in names}
-    results, seconds = measure.race(calls, rounds=2)
-    for name in names:
-        measure.check(name, results[name], *table)
-        measure.print_row(name, 1e3 * seconds[name])
-    return seconds
+def time_reconstruction(small):
+    count = 200 if small else 2**20
+    for dim in (2,) if small else (2, 8):
+        x = np.random.default_rng(0).uniform(-1, 1, (count, dim))
+        y, gradients = quadratic(x, None)
+        jax.clear_caches()
+        (model, _), seconds = measure.timed(partial(reconstruct, x, y, gradients=gradients))
+        error = float(np.abs(np.asarray(model(x)) - y).max())
+        if not error < 1e-4:
+            raise AssertionError(f"The reconstruction misses its samples by {error:.2g}")
+        yield {
+            f"d, from {count:,} gradients": dim,
+            "s, with compiling": seconds,
+            "largest error on the samples": error,
+        }
 
 
-def race_networks(small):
+def time_networks(small):
     """Products that fell back to TF32 would show as a Jensen gap of about 1e-3 of the values."""
-    measure.print_header("default CNFs on 8 inputs", "result")
     count, rows = (2, 64) if small else (1000, 4096)
     sizes, keys = (
         {"widths": (2,), "planes": 4} if small else {},
@@ -151,41 +145,34 @@ def race_networks(small):
     results, seconds = measure.race(calls, rounds=2)
     if not (gap < 1e-5 and results["audit"].passed.all()):
         raise AssertionError(f"A CNF is not convex here: a relative Jensen gap of {gap:.2g}")
-    figures = {
+    yield {
         "largest Jensen gap / value": gap,
-        f"audit of {count} networks, s": seconds["audit"],
-        f"training step on {rows} rows, s": seconds["training"] / len(batches),
+        f"audit of {count} CNFs, s": seconds["audit"],
+        f"training step on {rows} rows, ms": 1e3 * seconds["training"] / len(batches),
     }
-    for row in figures.items():
-        measure.print_row(*row)
-    return figures
 
 
 def main(arguments=None):
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--small", action="store_true")
-    parser.add_argument("--output", type=Path, default=Path("build/gpu.json"))
+    parser.add_argument("--output", type=Path, default=Path("build/gpu.jsonl"))
     options = parser.parse_args(arguments)
-    small = options.small
-    if small:
-        fused.INTERPRET = True
-    else:
+    if not options.small:
         os.environ["XLA_PYTHON_CLIENT_PREALLOCATE"] = "false"  # PyTorch needs memory too
-    dims = (2,) if small else (2, 8, 32, 128)
+    start = time.perf_counter()
     measure.print_machine()
-    figures = {
-        "device": jax.devices()[0].device_kind,
-        "jax": jax.__version__,
-        "checks": list(
-            check_implementations(200 if small else 5000, dims if small else (*dims, 300))
-        ),
-        "networks": race_networks(small),
-        "tiles": list(sweep_tiles(200 if small else 2**17, dims, 1 if small else None)),
-        "peers": list(race_peers(200 if small else 2**20, dims, small)),
-        "pruning": race_pruning(200 if small else 2**20),
-    }
+    machine = {"device": jax.devices()[0].device_kind, "jax": jax.__version__}
     options.output.parent.mkdir(parents=True, exist_ok=True)
-    options.output.write_text(json.dumps(figures, indent=1))
+    with options.output.open("w") as output:
+        for step in (check_results, time_kernel, time_reconstruction, time_networks):
+            for number, result in enumerate(step(options.small)):
+                if number == 0:
+                    measure.print_header(*result)
+                measure.print_row(*result.values())
+                print(
+                    json.dumps({"step": step.__name__} | machine | result), file=output, flush=True
+                )
+    print(f"\nIn all, {time.perf_counter() - start:.0f} s")
 
 
 if __name__ == "__main__":

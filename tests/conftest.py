@@ -5,8 +5,6 @@ import pytest
 from hypothesis import HealthCheck, settings
 from threadpoolctl import threadpool_limits
 
-from cnfjax.kernel import fused
-
 # Each core has a worker of its own, so more threads would only wait for each other.
 threadpool_limits(1)
 # XLA's older code generator compiles in half the time. A flag that it no longer knows is fatal.
@@ -15,7 +13,6 @@ if jax.__version_info__ < (0, 11):
         "XLA_FLAGS", "--xla_cpu_use_fusion_emitters=false --xla_cpu_parallel_codegen_split_count=1"
     )
 jax.config.update("jax_num_cpu_devices", 4)
-fused.INTERPRET = jax.default_backend() != "gpu"
 
 # The library must work for users who forbid implicit promotion.
 jax.config.update("jax_numpy_rank_promotion", "raise")

@@ -1,72 +1,119 @@
-"""What is particular to the fused kernel. It meets the common contract in `test_kernel.py`."""
+"""What is particular to the GPU paths. They meet the common contract in `test_kernel.py`."""
 
 import json
 import subprocess
 import sys
+from functools import partial
 
 import jax
 import numpy as np
 import pytest
+from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from benchmarks import gpu as benchmark
-from cnfjax import max_affine
-from cnfjax.kernel import fused
-from tests.references import assert_is_maximum
-from tests.test_kernel import make_table, search
+from cnfjax import argmax_affine, max_affine
+from cnfjax.kernel import fused, gpu, hopper
+from tests.references import assert_is_maximum, scores
+from tests.test_kernel import KINDS, make_table, needs_gpu, search
 
 
-@pytest.mark.parametrize("dim", [8, 40, 150])
-def test_every_layout_of_the_operands(dim):
-    table = make_table("switched off", np.random.default_rng(0), dim, 130, 700)
-    assert_is_maximum(table, *search(table, "gpu"))
+@needs_gpu
+@pytest.mark.parametrize("dim", [2, 5, 8, 10, 16, 32, 40, 64, 80, 100, 128, 150])
+def test_every_tiling(dim):
+    for seed, kind in enumerate(KINDS):
+        table = make_table(kind, np.random.default_rng(seed), dim, 530, 700)
+        assert_is_maximum(table, *search(table, "gpu"))
 
 
-def test_each_program_folds_several_tiles(monkeypatch):
-    monkeypatch.setattr(fused, "_MIN_PROGRAMS", 4)
-    table = make_table("tangents", np.random.default_rng(0), 2, 131, 900)
-    assert_is_maximum(table, *search(table, "gpu"))
+@needs_gpu
+@pytest.mark.parametrize("dim", [2, 8, 32, 128])
+def test_buffers_are_refilled_in_step(dim):
+    """Each program makes many copies, and a race between them would change a winner."""
+    x, *planes = benchmark.tied_table(20_000, dim, np.float32)
+    value, index = search((np.tile(x[:1000], (200, 1)), *planes), "auto")
+    exact = scores(x[:1000], *planes)
+    np.testing.assert_array_equal(value, np.tile(exact.max(1), 200))
+    np.testing.assert_array_equal(index, np.tile(exact.argmax(1), 200))
+
+
+def test_the_reduction_across_ragged_blocks(monkeypatch):
+    monkeypatch.setattr(fused, "_ROWS_PER_CALL", 50)
+    monkeypatch.setattr(fused, "_GROUPS_PER_CALL", 32)
+    table = benchmark.tied_table(700, 5, np.float32)
+    value, index = jax.jit(partial(fused.search, locate=True))(*table)
+    np.testing.assert_array_equal(value, scores(*table).max(1))
+    np.testing.assert_array_equal(index, scores(*table).argmax(1))
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(not hasattr(plgpu, "InterpretGPUParams"), reason="this JAX cannot interpret it")
+@pytest.mark.parametrize("dim", [2, 11])
+def test_the_hopper_kernel_in_the_interpreter(monkeypatch, dim):
+    monkeypatch.setattr(hopper, "_MIN_PROGRAMS", 1)
+    monkeypatch.setattr(hopper, "tiling_for", lambda dim: hopper.Tiling(64, 16, 2, 2, 2))
+    table = make_table("far below", np.random.default_rng(0), dim, 70, 90)
+    with plgpu.force_gpu_interpret_mode():
+        found = jax.jit(partial(hopper.search, locate=True))(*table)
+    assert_is_maximum(table, *map(np.asarray, found))
 
 
 def test_the_three_parts_add_up_exactly():
     rng = np.random.default_rng(0)
     numbers = (rng.normal(size=1000) * 10.0 ** rng.uniform(-25, 37, 1000)).astype(np.float32)
     numbers[:3] = np.finfo(np.float32).min, -np.inf, 0
-    parts = jax.jit(fused._split)(numbers)
+    parts = jax.jit(hopper._split)(numbers)
     np.testing.assert_array_equal(sum(np.asarray(part, np.float64) for part in parts), numbers)
 
 
-def test_float64_is_refused(x64):
-    with pytest.raises(ValueError, match="float32 only"):
-        max_affine(np.ones(2), np.ones((3, 2)), np.ones(3), implementation="gpu")
+@pytest.mark.parametrize(
+    ("implementation", "is_hopper", "dim", "dtype", "expected"),
+    [
+        ("auto", True, 2, "float32", "tensor cores"),
+        ("gpu", True, 128, "float32", "tensor cores"),
+        ("gpu", True, 129, "float32", "products"),
+        ("auto", True, 2, "float64", "reduction"),
+        ("dense", True, 3, "float32", "reduction"),
+        ("gpu", False, 4, "float32", "reduction"),
+        ("auto", False, 32, "float32", "products"),
+    ],
+)
+def test_each_card_gets_its_path(monkeypatch, implementation, is_hopper, dim, dtype, expected):
+    monkeypatch.setattr(jax, "default_backend", lambda: "gpu")
+    monkeypatch.setattr(gpu, "is_hopper", lambda: is_hopper)
+    size = 2**16 + 1  # which no other test has traced
+    table = [jax.ShapeDtypeStruct(shape, dtype) for shape in ((size, dim), (size, dim), (size,))]
+    with jax.enable_x64(dtype == "float64"):
+        traced = jax.jit(partial(argmax_affine, implementation=implementation)).trace(*table)
+        text = traced.lower(lowering_platforms=("cuda",)).as_text()
+    path = "products" if "dot_general" in text else "reduction"
+    assert ("tensor cores" if "mosaic_gpu" in text else path) == expected
 
 
 @pytest.mark.skipif(jax.default_backend() == "gpu", reason="there is a GPU")
-def test_no_fallback_without_a_gpu(monkeypatch):
-    monkeypatch.setattr(fused, "INTERPRET", False)
-    with pytest.raises(ValueError, match=r"needs (an NVIDIA GPU|Pallas)"):
+def test_no_fallback_without_a_gpu():
+    with pytest.raises(ValueError, match="needs a GPU"):
         max_affine(np.ones(5), np.ones((3, 5)), np.ones(3), implementation="gpu")
 
 
-def test_the_library_works_without_the_triton_back_end():
+@pytest.mark.slow
+def test_pallas_is_imported_only_on_use():
     program = """
-import sys
-sys.modules["jax.experimental.pallas.triton"] = None
-import cnfjax
-print(cnfjax.max_affine([2.0], [[3.0]], [1.0]))
-cnfjax.max_affine([2.0], [[3.0]], [1.0], implementation="gpu")
+import sys, cnfjax
+print(cnfjax.max_affine([2.0], [[3.0]], [1.0]), "jax.experimental.pallas" in sys.modules)
 """
     result = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True)
-    assert result.stdout == "7.0\n"
-    assert "which this JAX lacks" in result.stderr
+    assert result.stdout == "7.0 False\n"
 
 
+@pytest.mark.slow
 @pytest.mark.quick_compile
 @jax.numpy_dtype_promotion("standard")  # for optax
 def test_the_benchmark_runs(tmp_path, monkeypatch):
-    monkeypatch.setattr(fused, "INTERPRET", True)  # so that the benchmark's own setting is undone
     monkeypatch.setattr(jax, "clear_caches", lambda: None)  # other tests need theirs
-    benchmark.main(["--small", "--output", str(tmp_path / "gpu.json")])
-    figures = json.loads((tmp_path / "gpu.json").read_text())
-    assert figures["networks"]["largest Jensen gap / value"] < 1e-5
-    assert figures["device"] == jax.devices()[0].device_kind
-    assert {check["implementation"] for check in figures["checks"]} == {"dense", "pruned", "gpu"}
+    benchmark.main(["--small", "--output", str(tmp_path / "gpu.jsonl")])
+    lines = (tmp_path / "gpu.jsonl").read_text().splitlines()
+    checks, kernel, reconstruction, networks = map(json.loads, lines)
+    assert checks["tied rows, all right"] > 100
+    assert kernel["device"] == jax.devices()[0].device_kind
+    assert reconstruction["largest error on the samples"] < 1e-5
+    assert networks["largest Jensen gap / value"] < 1e-5

@@ -7,13 +7,17 @@ import pytest
 from hypothesis import given
 
 from cnfjax import argmax_affine, max_affine
+from cnfjax.kernel import api, fused
 from tests.references import assert_is_maximum, scores, seeds, tangents
 
 ROWS, PLANES = 1531, 2357
+needs_gpu = pytest.mark.skipif(jax.default_backend() != "gpu", reason="there is no GPU")
 
 
-@pytest.fixture(params=["dense", "pruned", "gpu"])
-def implementation(request):
+@pytest.fixture(params=["dense", "pruned", "fused", pytest.param("gpu", marks=needs_gpu)])
+def implementation(request, monkeypatch):
+    """A GPU's reduction gets a name of its own, so that it runs on any device and any table."""
+    monkeypatch.setitem(api._SEARCHES, "fused", fused.search)
     return request.param
 
 
@@ -101,7 +105,6 @@ def test_lopsided_sizes(implementation, rows, planes):
     assert_is_maximum(table, *search(table, implementation))
 
 
-@pytest.mark.parametrize("implementation", ["dense", "pruned"])
 def test_float64(implementation, x64):
     for seed, kind in enumerate(KINDS):
         table = make_table(kind, np.random.default_rng(seed), 2, dtype=np.float64)

@@ -64,12 +64,9 @@ def test_uneven_sizes_ties_and_gradients(layout, planes, kind):
         np.testing.assert_array_equal(found, expected)
 
 
-@pytest.mark.skipif(jax.default_backend() == "gpu", reason="the mesh is of CPUs")
-def test_the_fused_kernel_under_a_plain_grad():
+def test_explicit_axes_under_a_plain_grad():
     table, mesh = tied_table(13, 29), mesh_of("both", AxisType.Explicit)
-    found = jax.grad(lambda x: max_affine(x, *table[1:], implementation="gpu", mesh=mesh).sum())(
-        table[0]
-    )
+    found = jax.grad(lambda x: max_affine(x, *table[1:], mesh=mesh).sum())(table[0])
     np.testing.assert_array_equal(found, table[1][scores(*table).argmax(1)])
 
 

@@ -34,10 +34,22 @@ def ceil_div(a: int, b: int) -> int:
     return -(-a // b)
 
 
+def count_rows(x: Array) -> int:
+    """For choices that affect only speed. A symbolic size, as in `jax.export`, counts as large."""
+    return 2**16 if jax.export.is_symbolic_dim(x.shape[0]) else x.shape[0]
+
+
 def pad_to_multiple(array: Array, multiple: int, fill: float = 0) -> Array:
     """Lengthen the first axis with `fill`."""
-    widths = [(0, -len(array) % multiple)] + [(0, 0)] * (array.ndim - 1)
+    widths = [(0, -array.shape[0] % multiple)] + [(0, 0)] * (array.ndim - 1)
     return jnp.pad(array, widths, constant_values=fill)
+
+
+def padded_planes(slopes: Array, intercepts: Array, multiple: int) -> Array:
+    """Rows of `(slope, intercept)`, filled up with planes that are off."""
+    return jnp.column_stack(
+        [pad_to_multiple(slopes, multiple), pad_to_multiple(intercepts, multiple, -jnp.inf)]
+    )
 
 
 def score_table(x: Array, slopes: Array, intercepts: Array) -> Array:
@@ -95,15 +107,17 @@ def map_row_tiles(
         place = partial(lax.dynamic_update_slice_in_dim, start_index=start, axis=0)
         return jax.tree.map(place, found, best), None
 
-    nothing = no_winner((len(x),), x.dtype, locate)
-    return lax.scan(fill_tile, nothing, block_starts(len(x), height))[0]
+    nothing = no_winner(x.shape[:1], x.dtype, locate)
+    return lax.scan(fill_tile, nothing, block_starts(x.shape[0], height))[0]
 
 
 def even_share(total: int, most: int) -> int:
     """The size of the fewest equal blocks of at most `most` that cover `total`."""
+    if jax.export.is_symbolic_dim(total):
+        return jax.core.min_dim(total, most)
     return ceil_div(total, ceil_div(total, most))
 
 
 def block_starts(total: int, size: int) -> Array:
     """The last block overlaps the one before it, which a maximum does not mind."""
-    return jnp.minimum(jnp.arange(0, total, size, dtype=jnp.int32), total - size)
+    return jnp.minimum(size * lax.iota(jnp.int32, (total - 1) // size + 1), total - size)

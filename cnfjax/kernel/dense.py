@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from cnfjax.kernel import blocks
+from cnfjax.kernel import blocks, fused
 from cnfjax.kernel.blocks import Winner, ceil_div
 
 # Tiles as (rows, planes). With fewer rows a tile takes more planes, to keep its area.
@@ -17,6 +17,7 @@ _UNROLLED_TILE = (16384, 16)
 # Unrolling takes about 0.2 s longer to compile, and needs enough rows to fill its vector loop.
 _MIN_UNROLLED_ROWS = 1024
 _MIN_UNROLLED_TABLE = 2**24
+_MIN_FUSED_TABLE = 2**24
 
 # An argmax costs a CPU several times a max, so it is taken over the maxima of groups of planes,
 # and only the winning group is scanned again.
@@ -28,12 +29,19 @@ def search(x: Array, slopes: Array, intercepts: Array, locate: bool) -> Winner:
     on_cpu = partial(_search_on_cpu, locate=locate)
     if jax.default_backend() == "cpu":
         return on_cpu(x, slopes, intercepts)
-    on_accelerator = partial(search_in_tiles, locate=locate, tile=ACCELERATOR_TILE)
-    return lax.platform_dependent(x, slopes, intercepts, cpu=on_cpu, default=on_accelerator)
+    on_gpu = partial(search_on_gpu, locate=locate)
+    in_tiles = partial(search_in_tiles, locate=locate, tile=ACCELERATOR_TILE)
+    return lax.platform_dependent(x, slopes, intercepts, cpu=on_cpu, cuda=on_gpu, default=in_tiles)
+
+
+def search_on_gpu(x: Array, slopes: Array, intercepts: Array, locate: bool) -> Winner:
+    if x.shape[1] <= fused.MAX_DIM and blocks.count_rows(x) * len(slopes) >= _MIN_FUSED_TABLE:
+        return fused.search(x, slopes, intercepts, locate)
+    return search_in_tiles(x, slopes, intercepts, locate, ACCELERATOR_TILE)
 
 
 def _search_on_cpu(x: Array, slopes: Array, intercepts: Array, locate: bool) -> Winner:
-    (rows, dim), planes = x.shape, len(slopes)
+    rows, (planes, dim) = blocks.count_rows(x), slopes.shape
     worth_unrolling = rows >= _MIN_UNROLLED_ROWS and rows * planes >= _MIN_UNROLLED_TABLE
     if dim <= blocks.MAX_UNROLLED_DIM and worth_unrolling:
         return _search_unrolled(x, slopes, intercepts, locate)
@@ -45,8 +53,9 @@ def search_in_tiles(
     x: Array, slopes: Array, intercepts: Array, locate: bool, tile: tuple[int, int], group: int = 1
 ) -> Winner:
     """One matrix product a tile."""
-    height = blocks.even_share(len(x), tile[0])
-    width = blocks.even_share(len(slopes), tile[0] * tile[1] // height)
+    height = blocks.even_share(x.shape[0], tile[0])
+    area = tile[0] * tile[1]
+    width = blocks.even_share(len(slopes), area // blocks.even_share(blocks.count_rows(x), tile[0]))
     width = min(ceil_div(width, group), len(slopes) // group) * group
 
     def interleave(block: Array) -> Array:
@@ -70,10 +79,8 @@ def search_in_tiles(
 
 def _search_unrolled(x: Array, slopes: Array, intercepts: Array, locate: bool) -> Winner:
     """No table at all: scores go from multiply-add to running maximum in registers."""
-    height, width = blocks.even_share(len(x), _UNROLLED_TILE[0]), _UNROLLED_TILE[1]
-    planes = jnp.column_stack(
-        [blocks.pad_to_multiple(slopes, width), blocks.pad_to_multiple(intercepts, width, -jnp.inf)]
-    )
+    height, width = blocks.even_share(x.shape[0], _UNROLLED_TILE[0]), _UNROLLED_TILE[1]
+    planes = blocks.padded_planes(slopes, intercepts, width)
     starts = jnp.arange(0, len(planes), width, dtype=jnp.int32)
 
     def search_rows(rows: Array) -> Winner:

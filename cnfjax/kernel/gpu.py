@@ -1,24 +1,33 @@
-"""The way in to the fused kernel, which keeps Pallas out of every other path."""
-
-import importlib.util
+"""The fastest search that the GPU at hand can run."""
 
 import jax
+import jax.numpy as jnp
 from jax import Array
 
+from cnfjax.kernel import dense
 from cnfjax.kernel.blocks import Winner
+
+_MAX_HOPPER_DIM = 128  # beyond it, two copies of a tile of planes do not fit in shared memory
 
 
 def search(x: Array, slopes: Array, intercepts: Array, locate: bool) -> Winner:
-    from cnfjax.kernel import fused
-
-    if not (fused.INTERPRET or importlib.util.find_spec("jax.experimental.pallas.triton")):
+    if jax.default_backend() != "gpu":
         raise ValueError(
-            "implementation='gpu' needs Pallas's Triton back end, which this JAX lacks. Use "
-            "'auto', or JAX 0.12.1 or earlier."
-        )
-    if jax.default_backend() != "gpu" and not fused.INTERPRET:
-        raise ValueError(
-            f"implementation='gpu' needs an NVIDIA GPU, but JAX runs on {jax.default_backend()}. "
+            f"implementation='gpu' needs a GPU, but JAX runs on {jax.default_backend()}. "
             "Use 'auto'."
         )
-    return fused.search(x, slopes, intercepts, locate)
+    if not suits_tensor_cores(x):
+        return dense.search_on_gpu(x, slopes, intercepts, locate)
+    from cnfjax.kernel import hopper  # Pallas is slow to import
+
+    return hopper.search(x, slopes, intercepts, locate)
+
+
+def suits_tensor_cores(x: Array) -> bool:
+    rows, dim = x.shape
+    fits = x.dtype == jnp.float32 and dim <= _MAX_HOPPER_DIM and isinstance(rows, int)
+    return fits and is_hopper()
+
+
+def is_hopper() -> bool:
+    return getattr(jax.local_devices()[0], "compute_capability", None) == "9.0"
