@@ -8,6 +8,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
+from cnfjax.batches import map_batches
+
 # GPUs would otherwise multiply in TF32, whose errors look like failures of convexity.
 contract = partial(jnp.einsum, precision="highest")
 
@@ -53,13 +55,7 @@ def underflow(slopes: Array, count: Array | float) -> Array:
 def in_batches(evaluate: Callable[[Array], Array], x: Array, units: int) -> Array:
     """Apply a function of rows, which holds `units` numbers for each, in bounded memory."""
     rows = x.reshape(-1, x.shape[-1])
-    batches = -(-len(rows) * units // _UNITS_PER_BATCH)
-    if len(rows) <= 1 or batches <= 1:
-        return evaluate(rows).reshape(x.shape[:-1])
-    batches = min(batches, len(rows))
-    padded = jnp.pad(rows, ((0, -len(rows) % batches), (0, 0)), mode="edge")
-    values = lax.map(evaluate, padded.reshape(batches, -1, rows.shape[1]))
-    return values.ravel()[: len(rows)].reshape(x.shape[:-1])
+    return map_batches(evaluate, rows, max(1, _UNITS_PER_BATCH // units)).reshape(x.shape[:-1])
 
 
 def rounded_basis(basis: np.ndarray, dtype: np.dtype) -> Array:

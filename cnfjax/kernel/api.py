@@ -1,5 +1,6 @@
 """The kernel's contract, the same for every implementation: shapes, NaN, derivatives, batching."""
 
+from collections.abc import Callable
 from functools import partial
 from typing import Literal
 
@@ -54,8 +55,7 @@ def max_affine(
         >>> max_affine([[-2.0], [0.5]], [[1.0], [-1.0]], [0.0, 0.0]).tolist()
         [2.0, 0.5]
     """
-    table = _as_table(x, slopes, intercepts)
-    return _max_affine(search_named(implementation), sharded.read_mesh(mesh, table), *table)
+    return _run(_max_affine, implementation, mesh, x, slopes, intercepts)
 
 
 def argmax_affine(
@@ -76,8 +76,7 @@ def argmax_affine(
         >>> argmax_affine([[-2.0], [0.0]], [[1.0], [-1.0]], [0.0, 0.0]).tolist()
         [1, 0]
     """
-    table = _as_table(x, slopes, intercepts)
-    return _winner(search_named(implementation), True, sharded.read_mesh(mesh, table), *table).plane
+    return _run(_argmax_affine, implementation, mesh, x, slopes, intercepts)
 
 
 def search_named(implementation: str) -> Search:
@@ -109,6 +108,28 @@ def _as_table(x: ArrayLike, slopes: ArrayLike, intercepts: ArrayLike) -> list[Ar
     if slopes.size == 0:
         raise ValueError(f"slopes is empty, shaped {slopes.shape}; pass at least one plane.")
     return [x, slopes, intercepts]
+
+
+def _run(
+    function: Callable[..., Array], implementation: str, mesh: Mesh | None, *arguments: ArrayLike
+) -> Array:
+    table = _as_table(*arguments)
+    return _dispatch(function, search_named(implementation), sharded.read_mesh(mesh, table), *table)
+
+
+@partial(jax.jit, static_argnums=(0, 1, 2))
+def _dispatch(
+    function: Callable[..., Array], search: Search, mesh: Mesh | None, x: Array, *planes: Array
+) -> Array:
+    if mesh is not None:
+        return function(search, mesh, x, *planes)
+    return sharded.on_explicit_rows(
+        lambda rows, planes: function(search, None, rows, *planes), x, planes, x.ndim - 1
+    )
+
+
+def _argmax_affine(search: Search, mesh: Mesh | None, *table: Array) -> Array | None:
+    return _winner(search, True, mesh, *table).plane
 
 
 @partial(jax.custom_jvp, nondiff_argnums=(0, 1))
@@ -145,8 +166,10 @@ def _local_winner(
     @custom_vmap
     def search_points(x: Array, slopes: Array, intercepts: Array) -> Winner:
         if x.size == 0:
-            return blocks.no_winner(x.shape[:-1], x.dtype, locate)
+            return blocks.no_winner(x.shape[:-1], x, locate)
         rows = x.reshape(-1, x.shape[-1])
+        # XLA would spend many seconds on folding planes that are constants, as in `jit(model)`.
+        slopes, intercepts = lax.optimization_barrier((slopes, intercepts))
         found = _mark_undefined(search(rows, slopes, intercepts, locate), rows, slopes, intercepts)
         return jax.tree.map(lambda a: a.reshape(x.shape[:-1]), found)
 
@@ -166,7 +189,8 @@ def _local_winner(
             found = search_points(*table)
         return found, jax.tree.map(lambda _: True, found)
 
-    return search_points(*lax.stop_gradient((x, slopes, intercepts)))
+    table = lax.stop_gradient((x, slopes, intercepts))
+    return search_points(*blocks.varying_like(table, *table))
 
 
 def _mark_undefined(found: Winner, x: Array, slopes: Array, intercepts: Array) -> Winner:

@@ -5,7 +5,8 @@ from functools import partial
 import jax
 from jax import Array, lax
 
-from cnfjax.kernel import blocks, dense, gpu, pruned
+from cnfjax.batches import count_rows
+from cnfjax.kernel import dense, gpu, pruned, sharded
 from cnfjax.kernel.blocks import Winner
 
 # A score costs about three times as much in the pruned scan as in the dense one.
@@ -15,13 +16,17 @@ _MIN_TENSOR_CORE_TABLE = 2**28
 
 
 def search(x: Array, slopes: Array, intercepts: Array, locate: bool) -> Winner:
-    rows, (planes, dim) = blocks.count_rows(x), slopes.shape
+    rows, (planes, dim) = count_rows(x), slopes.shape
     if rows * planes >= _MIN_TENSOR_CORE_TABLE and gpu.suits_tensor_cores(x):
         on_gpu, elsewhere = (partial(path.search, locate=locate) for path in (gpu, dense))
         return lax.platform_dependent(x, slopes, intercepts, cuda=on_gpu, default=elsewhere)
     can_plan = jax.default_backend() == "cpu" and not jax.export.is_symbolic_dim(x.shape[0])
     if not (can_plan and worth_planning(rows, planes, dim, x.itemsize)):
         return dense.search(x, slopes, intercepts, locate)
+    return sharded.search_own_rows(partial(_try_pruning, locate=locate), x, slopes, intercepts)
+
+
+def _try_pruning(x: Array, slopes: Array, intercepts: Array, locate: bool) -> Winner:
     plan = pruned.make_plan(x, slopes, intercepts)
     return lax.cond(
         plan.share_scanned() < _MAX_SHARE_SCANNED,

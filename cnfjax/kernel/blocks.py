@@ -1,12 +1,15 @@
 """What every implementation shares: the result type and the arithmetic on one block."""
 
 from collections.abc import Callable, Sequence
-from functools import partial
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
+
+from cnfjax.batches import resized
+
+Tree = TypeVar("Tree")
 
 # Up to this dimension a CPU is faster on written-out multiply-adds than on a matrix product.
 MAX_UNROLLED_DIM = 8
@@ -25,24 +28,29 @@ class Winner(NamedTuple):
 Search = Callable[[Array, Array, Array, bool], Winner]
 
 
-def no_winner(shape: tuple[int, ...], dtype: jnp.dtype, locate: bool) -> Winner:
+def no_winner(shape: tuple[int, ...], x: Array, locate: bool) -> Winner:
+    """The start of a search of the rows `x`."""
     plane = jnp.zeros(shape, jnp.int32) if locate else None
-    return Winner(jnp.full(shape, -jnp.inf, dtype), plane)
+    return varying_like(Winner(jnp.full(shape, -jnp.inf, x.dtype), plane), x)
+
+
+def varying_like(tree: Tree, *others: Array) -> Tree:
+    """Inside `shard_map`, the state of a loop must be typed to vary between the same devices."""
+
+    def axes(array: Array) -> frozenset[str]:
+        return jax.typeof(array).manual_axis_type.varying
+
+    wanted = frozenset().union(*map(axes, others))
+    return jax.tree.map(lambda a: lax.pcast(a, tuple(wanted - axes(a)), to="varying"), tree)
 
 
 def ceil_div(a: int, b: int) -> int:
-    return -(-a // b)
-
-
-def count_rows(x: Array) -> int:
-    """For choices that affect only speed. A symbolic size, as in `jax.export`, counts as large."""
-    return 2**16 if jax.export.is_symbolic_dim(x.shape[0]) else x.shape[0]
+    return (a + b - 1) // b
 
 
 def pad_to_multiple(array: Array, multiple: int, fill: float = 0) -> Array:
     """Lengthen the first axis with `fill`."""
-    widths = [(0, -array.shape[0] % multiple)] + [(0, 0)] * (array.ndim - 1)
-    return jnp.pad(array, widths, constant_values=fill)
+    return resized(array, ceil_div(array.shape[0], multiple) * multiple, fill=fill)
 
 
 def padded_planes(slopes: Array, intercepts: Array, multiple: int) -> Array:
@@ -97,27 +105,6 @@ def rescan(x: Array, slopes: Array, intercepts: Array, best: Winner, count: int)
     return Winner(best.value, jnp.minimum(best.plane + first_best(scores), len(slopes) - 1))
 
 
-def map_row_tiles(
-    search_rows: Callable[[Array], Winner], x: Array, height: int, locate: bool
-) -> Winner:
-    """Search `height` rows at a time, with no padded copy of `x`."""
-
-    def fill_tile(found: Winner, start: Array) -> tuple[Winner, None]:
-        best = search_rows(lax.dynamic_slice_in_dim(x, start, height))
-        place = partial(lax.dynamic_update_slice_in_dim, start_index=start, axis=0)
-        return jax.tree.map(place, found, best), None
-
-    nothing = no_winner(x.shape[:1], x.dtype, locate)
-    return lax.scan(fill_tile, nothing, block_starts(x.shape[0], height))[0]
-
-
 def even_share(total: int, most: int) -> int:
     """The size of the fewest equal blocks of at most `most` that cover `total`."""
-    if jax.export.is_symbolic_dim(total):
-        return jax.core.min_dim(total, most)
     return ceil_div(total, ceil_div(total, most))
-
-
-def block_starts(total: int, size: int) -> Array:
-    """The last block overlaps the one before it, which a maximum does not mind."""
-    return jnp.minimum(size * lax.iota(jnp.int32, (total - 1) // size + 1), total - size)

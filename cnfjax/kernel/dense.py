@@ -6,6 +6,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
+from cnfjax.batches import count_rows, map_batches
 from cnfjax.kernel import blocks, fused
 from cnfjax.kernel.blocks import Winner, ceil_div
 
@@ -35,13 +36,13 @@ def search(x: Array, slopes: Array, intercepts: Array, locate: bool) -> Winner:
 
 
 def search_on_gpu(x: Array, slopes: Array, intercepts: Array, locate: bool) -> Winner:
-    if x.shape[1] <= fused.MAX_DIM and blocks.count_rows(x) * len(slopes) >= _MIN_FUSED_TABLE:
+    if x.shape[1] <= fused.MAX_DIM and count_rows(x) * len(slopes) >= _MIN_FUSED_TABLE:
         return fused.search(x, slopes, intercepts, locate)
     return search_in_tiles(x, slopes, intercepts, locate, ACCELERATOR_TILE)
 
 
 def _search_on_cpu(x: Array, slopes: Array, intercepts: Array, locate: bool) -> Winner:
-    rows, (planes, dim) = blocks.count_rows(x), slopes.shape
+    rows, (planes, dim) = count_rows(x), slopes.shape
     worth_unrolling = rows >= _MIN_UNROLLED_ROWS and rows * planes >= _MIN_UNROLLED_TABLE
     if dim <= blocks.MAX_UNROLLED_DIM and worth_unrolling:
         return _search_unrolled(x, slopes, intercepts, locate)
@@ -53,10 +54,11 @@ def search_in_tiles(
     x: Array, slopes: Array, intercepts: Array, locate: bool, tile: tuple[int, int], group: int = 1
 ) -> Winner:
     """One matrix product a tile."""
-    height = blocks.even_share(x.shape[0], tile[0])
-    area = tile[0] * tile[1]
-    width = blocks.even_share(len(slopes), area // blocks.even_share(blocks.count_rows(x), tile[0]))
+    height = blocks.even_share(count_rows(x), tile[0])
+    width = blocks.even_share(len(slopes), tile[0] * tile[1] // height)
     width = min(ceil_div(width, group), len(slopes) // group) * group
+    # The last block overlaps the one before it, which a maximum does not mind.
+    starts = jnp.minimum(jnp.arange(0, len(slopes), width, dtype=jnp.int32), len(slopes) - width)
 
     def interleave(block: Array) -> Array:
         # Spreading each group across the block makes its maximum an elementwise one.
@@ -66,20 +68,20 @@ def search_in_tiles(
         def fold_block(best: Winner, start: Array) -> tuple[Winner, None]:
             block = (lax.dynamic_slice_in_dim(a, start, width) for a in (slopes, intercepts))
             scores = blocks.score_table(rows, *map(interleave, block))
-            group_scores = scores.reshape(height, group, -1).max(1)
+            group_scores = scores.reshape(-1, group, width // group).max(1)
             first = start + group * blocks.first_best(group_scores)
             return blocks.keep_earlier(best, group_scores.max(1), first), None
 
-        nothing = blocks.no_winner((height,), x.dtype, locate)
-        best, _ = lax.scan(fold_block, nothing, blocks.block_starts(len(slopes), width))
+        nothing = blocks.no_winner(rows.shape[:1], rows, locate)
+        best, _ = lax.scan(fold_block, nothing, starts)
         return blocks.rescan(rows, slopes, intercepts, best, group)
 
-    return blocks.map_row_tiles(search_rows, x, height, locate)
+    return map_batches(search_rows, x, tile[0])
 
 
 def _search_unrolled(x: Array, slopes: Array, intercepts: Array, locate: bool) -> Winner:
     """No table at all: scores go from multiply-add to running maximum in registers."""
-    height, width = blocks.even_share(x.shape[0], _UNROLLED_TILE[0]), _UNROLLED_TILE[1]
+    height, width = _UNROLLED_TILE
     planes = blocks.padded_planes(slopes, intercepts, width)
     starts = jnp.arange(0, len(planes), width, dtype=jnp.int32)
 
@@ -92,8 +94,8 @@ def _search_unrolled(x: Array, slopes: Array, intercepts: Array, locate: bool) -
             value = reduce(lambda so_far, score: blocks.larger(score, so_far), scores, best.value)
             return blocks.keep_earlier(best, value, start)._replace(value=value), None
 
-        nothing = blocks.no_winner((height,), x.dtype, locate)
+        nothing = blocks.no_winner(rows.shape[:1], rows, locate)
         best, _ = lax.scan(fold_block, nothing, (starts, planes.reshape(len(starts), width, -1)))
         return blocks.rescan(rows, slopes, intercepts, best, width)
 
-    return blocks.map_row_tiles(search_rows, x, height, locate)
+    return map_batches(search_rows, x, height)

@@ -6,10 +6,12 @@ It writes each dot product out, which pays only in few dimensions.
 from functools import reduce
 from typing import NamedTuple
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
+from cnfjax.batches import map_batches, resized
 from cnfjax.kernel import blocks
 from cnfjax.kernel.blocks import Winner, ceil_div
 
@@ -37,7 +39,6 @@ def blocking_for(dim: int) -> Blocking:
 def search(x: Array, slopes: Array, intercepts: Array, locate: bool) -> Winner:
     dim = x.shape[1]
     bands, group = blocking_for(dim)
-    height = blocks.even_share(x.shape[0], _ROWS_PER_CALL)
     width = blocks.even_share(len(slopes), group * _GROUPS_PER_CALL)
     width = ceil_div(width, group * _WARP) * group * _WARP
     planes = blocks.padded_planes(slopes, intercepts, width)
@@ -45,25 +46,26 @@ def search(x: Array, slopes: Array, intercepts: Array, locate: bool) -> Winner:
     starts = width * jnp.arange(len(planes), dtype=jnp.int32)
 
     def search_rows(rows: Array) -> Winner:
-        columns = blocks.pad_to_multiple(rows, bands).reshape(bands, -1, dim).swapaxes(1, 2)
+        padded = blocks.pad_to_multiple(rows, bands)
+        columns = padded.reshape(-1, bands, dim).transpose(1, 2, 0)
 
         def fold_block(best: Winner, block: tuple[Array, Array]) -> tuple[Winner, None]:
             start, block_planes = block
             # The barrier keeps the transpositions out of the reduction's inner loop.
             found = _best_groups(*lax.optimization_barrier((columns, block_planes)), locate)
-            first = start if found.plane is None else start + group * found.plane[:height]
-            return blocks.keep_earlier(best, found.value[:height], first), None
+            first = start if found.plane is None else start + group * found.plane
+            return blocks.keep_earlier(best, found.value, first), None
 
-        best, _ = lax.scan(
-            fold_block, blocks.no_winner((height,), x.dtype, locate), (starts, planes)
-        )
+        nothing = blocks.no_winner(columns.shape[::2], rows, locate)
+        best, _ = lax.scan(fold_block, nothing, (starts, planes))
+        best = jax.tree.map(lambda by_band: resized(by_band.T.ravel(), rows.shape[0]), best)
         return blocks.rescan(rows, slopes, intercepts, best, group)
 
-    return blocks.map_row_tiles(search_rows, x, height, locate)
+    return map_batches(search_rows, x, _ROWS_PER_CALL)
 
 
 def _best_groups(columns: Array, planes: Array, locate: bool) -> Winner:
-    """Each row's best score, and the first group of planes that has it.
+    """Each row's best score, and the first group of planes that has it, shaped `(bands, m)`.
 
     Args:
         columns: Shaped `(bands, d, m)`, for `bands * m` rows.
@@ -78,7 +80,7 @@ def _best_groups(columns: Array, planes: Array, locate: bool) -> Winner:
     lowest = [np.array(-np.inf, columns.dtype)] * bands
     if not locate:
         values = lax.reduce(tops, lowest, lambda a, b: list(map(larger, a, b)), (1,))
-        return Winner(jnp.concatenate(values), None)
+        return Winner(jnp.stack(values), None)
 
     def better(a: Winner, b: Winner) -> Winner:
         wins = (b.value > a.value) | ((b.value == a.value) & (b.plane < a.plane))
@@ -91,4 +93,4 @@ def _best_groups(columns: Array, planes: Array, locate: bool) -> Winner:
         lambda a, b: list(map(better, a, b)),
         (1,),
     )
-    return Winner(*map(jnp.concatenate, zip(*found, strict=True)))
+    return Winner(*map(jnp.stack, zip(*found, strict=True)))

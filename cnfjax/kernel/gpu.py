@@ -1,10 +1,12 @@
 """The fastest search that the GPU at hand can run."""
 
+from functools import partial
+
 import jax
 import jax.numpy as jnp
 from jax import Array
 
-from cnfjax.kernel import dense
+from cnfjax.kernel import dense, sharded
 from cnfjax.kernel.blocks import Winner
 
 _MAX_HOPPER_DIM = 128  # beyond it, two copies of a tile of planes do not fit in shared memory
@@ -20,12 +22,14 @@ def search(x: Array, slopes: Array, intercepts: Array, locate: bool) -> Winner:
         return dense.search_on_gpu(x, slopes, intercepts, locate)
     from cnfjax.kernel import hopper  # Pallas is slow to import
 
-    return hopper.search(x, slopes, intercepts, locate)
+    return sharded.search_own_rows(partial(hopper.search, locate=locate), x, slopes, intercepts)
 
 
 def suits_tensor_cores(x: Array) -> bool:
     rows, dim = x.shape
-    fits = x.dtype == jnp.float32 and dim <= _MAX_HOPPER_DIM and isinstance(rows, int)
+    fits = (
+        x.dtype == jnp.float32 and dim <= _MAX_HOPPER_DIM and not jax.export.is_symbolic_dim(rows)
+    )
     return fits and is_hopper()
 
 

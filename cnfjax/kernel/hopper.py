@@ -60,10 +60,10 @@ def search(x: Array, slopes: Array, intercepts: Array, locate: bool) -> Winner:
         blocks.pad_to_multiple(slopes, steps * width),
         blocks.pad_to_multiple(intercepts, steps * width, -jnp.inf),
     )
-    shape = (shares, row_tiles * height)
+    value_type = jax.ShapeDtypeStruct((shares, row_tiles * height), jnp.float32)
     values, planes = plgpu.kernel(
         partial(_kernel, tiling=tiling, steps=steps),
-        out_type=tuple(jax.eval_shape(lambda: blocks.no_winner(shape, x.dtype, locate))),
+        out_type=(value_type, value_type.update(dtype=jnp.int32) if locate else None),
         scratch_types=[
             [_shared(tiling.warpgroups, tiling.rows, part.shape[1]) for part in left],
             [_shared(tiling.stages, width, part.shape[1]) for part in right],
@@ -79,7 +79,7 @@ def search(x: Array, slopes: Array, intercepts: Array, locate: bool) -> Winner:
     )(left, right)
     if locate:
         planes = jnp.take_along_axis(planes, blocks.first_best(values.T)[None], 0)[0, :rows]
-    best = Winner(values.max(0)[:rows], planes)
+    best = blocks.varying_like(Winner(values.max(0)[:rows], planes), x)
     return blocks.rescan(x, slopes, intercepts, best, tiling.planes)
 
 

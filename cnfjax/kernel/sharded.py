@@ -10,6 +10,7 @@ from jax import Array, lax
 from jax.sharding import AxisType, Mesh, NamedSharding
 from jax.sharding import PartitionSpec as Spec
 
+from cnfjax.batches import automatic_axes
 from cnfjax.kernel import blocks
 from cnfjax.kernel.blocks import Winner
 
@@ -59,11 +60,48 @@ def scores_of(mesh: Mesh, x: Array, slopes: Array, intercepts: Array, planes: Ar
     return _on_blocks(own_scores, mesh, x, slopes, intercepts, planes)
 
 
-def map_rows(evaluate: Callable[[Array, Any], Array], mesh: Mesh, x: Array, shared: Any) -> Array:
+def map_rows(
+    evaluate: Callable[[Array, Any], Array], mesh: Mesh, x: Array, shared: Any, batch_axes: int
+) -> Array:
     """`evaluate(rows, shared)`, with the rows of `x` split over every device."""
-    rows = _as_rows(x, x.ndim - 1, mesh.size)
+    rows = _as_rows(x, batch_axes, mesh.size)
     specs = Spec(mesh.axis_names), Spec()
-    return _mapped(evaluate, mesh, specs, (rows, shared), x.shape[:-1], mesh.size)
+    return _mapped(evaluate, mesh, specs, (rows, shared), x.shape[:batch_axes], mesh.size)
+
+
+def on_explicit_rows(function: Callable[..., Any], x: Array, shared: Any, batch_axes: int) -> Any:
+    """`function(x, shared)`, which each device runs on its own rows if the mesh is explicit."""
+    meshes = (jax.typeof(leaf).sharding.mesh for leaf in jax.tree.leaves((x, shared)))
+    mesh = next((mesh for mesh in meshes if mesh.explicit_axes), None)
+    if mesh is None:
+        return function(x, shared)
+    by_row = Spec(*jax.typeof(x).sharding.spec[:batch_axes])
+    # The other axes become automatic, since `vmap` may be using them out of sight.
+    if names := set(jax.tree.leaves(tuple(by_row))):
+        function = jax.shard_map(
+            function, axis_names=names, in_specs=(by_row, Spec()), out_specs=by_row
+        )
+    return jax.sharding.auto_axes(
+        function, axes=mesh.explicit_axes, out_sharding=NamedSharding(mesh, by_row)
+    )(x, shared)
+
+
+def search_own_rows(search: Callable[..., Winner], x: Array, *planes: Array) -> Winner:
+    """For a search that XLA cannot partition, and would give every row to every device."""
+    axes, shares = [], 1
+    for name, size in automatic_axes(x).items():
+        if len(x) % (shares * size) == 0:
+            axes.append(name)
+            shares *= size
+    if shares == 1:
+        return search(x, *planes)
+    return jax.shard_map(
+        lambda *table: search(*blocks.varying_like(table, *table)),
+        mesh=jax.typeof(x).sharding.mesh,
+        axis_names=set(axes),
+        in_specs=(Spec(tuple(axes)), Spec(), Spec()),
+        out_specs=Spec(tuple(axes)),
+    )(x, *planes)
 
 
 def _on_blocks(

@@ -179,8 +179,15 @@ def in_one_precision(model: Model, *arrays: Array) -> tuple[Model, list[Array]]:
 def _apply(model: Model, x: Array, implementation: Implementation, mesh: Mesh | None) -> Array:
     shape = model.element_shape
     model, (x,) = in_one_precision(model, x)
-    x = x.reshape(*x.shape[: x.ndim - len(shape)], math.prod(shape))
-    maximum = functools.partial(max_affine, implementation=implementation)
-    if mesh is None or model._is_table:
-        return model._evaluate(x, functools.partial(maximum, mesh=mesh))
-    return sharded.map_rows(lambda rows, copy: copy._evaluate(rows, maximum), mesh, x, model)
+
+    def evaluate(x: Array, model: Model, mesh: Mesh | None = None) -> Array:
+        maximum = functools.partial(max_affine, implementation=implementation, mesh=mesh)
+        return model._evaluate(
+            x.reshape(*x.shape[: x.ndim - len(shape)], math.prod(shape)), maximum
+        )
+
+    if mesh is None:
+        return sharded.on_explicit_rows(evaluate, x, model, x.ndim - len(shape))
+    if model._is_table:
+        return evaluate(x, model, mesh)
+    return sharded.map_rows(evaluate, mesh, x, model, x.ndim - len(shape))

@@ -1,5 +1,6 @@
 """A finite sum of a kernel's representers. It need not be convex, so it is no `Model`."""
 
+import math
 from collections.abc import Callable
 from typing import Literal
 
@@ -56,5 +57,7 @@ def basis_values(basis: Basis, points: Array) -> Array:
             'basis must be None, "constant", "affine", or one function of a point that gives the '
             f"values of all the basis functions; not {basis!r}."
         )
-    affine = jax.vmap(lambda point: jnp.append(jnp.ones(1, point.dtype), point))(points)
+    affine = jnp.pad(
+        points.reshape(-1, math.prod(points.shape[1:])), ((0, 0), (1, 0)), constant_values=1
+    )
     return affine[:, : {None: 0, "constant": 1, "affine": None}[basis]]

@@ -4,6 +4,7 @@ import functools
 
 import equinox as eqx
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 from jax.typing import ArrayLike
@@ -105,7 +106,7 @@ class ReluMLP(MaxAffine):
         def forward(rows: Array) -> Array:
             planes = contract("bd,md->bm", rows, flatten(self.slopes)) + self.intercepts[None]
             # Where a ReLU's input is zero, the network's own derivative is no subgradient.
-            winner = planes.max(1)
+            winner = jnp.take_along_axis(planes, planes.argmax(1)[:, None], 1)[:, 0]
             return lax.stop_gradient(self.maximum(planes)) + (winner - lax.stop_gradient(winner))
 
         return in_batches(forward, x, 4 * len(self.slopes))

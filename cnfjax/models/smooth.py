@@ -48,7 +48,7 @@ class Terms(eqx.Module):
 
         def forward(rows: Array) -> Array:
             planes = contract("md,bd->mb", slopes, rows) + intercepts[:, None]
-            planes = planes.reshape(*self.intercepts.shape, len(rows))
+            planes = planes.reshape(*self.intercepts.shape, rows.shape[0])
             return contract("g,gb->b", self.weights, self._combine(planes, temperatures[:, None]))
 
         return in_batches(forward, x, self.intercepts.size)

@@ -3,6 +3,7 @@
 import math
 from typing import NamedTuple
 
+import jax
 import jax.numpy as jnp
 from jax import Array
 
@@ -11,6 +12,7 @@ from cnfjax.kernel.pruned import ordering
 from cnfjax.kernel.pruned.bounds import candidate_leaves
 from cnfjax.kernel.pruned.frame import MAX_RANK, balanced_frame
 from cnfjax.kernel.pruned.scan import Plan, scan_candidates, schedule
+from cnfjax.kernel.sharded import search_own_rows
 
 
 class Layout(NamedTuple):
@@ -33,7 +35,11 @@ _MAX_PAIRS = 2**28  # of tiles and leaves: 32 MiB of candidate bits
 
 
 def search(x: Array, slopes: Array, intercepts: Array, locate: bool) -> Winner:
-    return scan_candidates(x, slopes, intercepts, locate, make_plan(x, slopes, intercepts))
+    if jax.export.is_symbolic_dim(x.shape[0]):
+        raise ValueError("implementation='pruned' needs a fixed number of rows. Use 'auto'.")
+    return search_own_rows(
+        lambda *table: scan_candidates(*table, locate, make_plan(*table)), x, slopes, intercepts
+    )
 
 
 def make_plan(x: Array, slopes: Array, intercepts: Array) -> Plan:

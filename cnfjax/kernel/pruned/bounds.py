@@ -50,7 +50,9 @@ def candidate_leaves(frame: Frame, tiles: Array, leaves: Array) -> Array:
 
     bits = jnp.uint32(1) << jnp.arange(len(leaves), dtype=jnp.uint32) % WORD_BITS
     empty = jnp.zeros((blocks.ceil_div(len(leaves), WORD_BITS), len(tiles)), jnp.uint32)
-    return lax.scan(set_bit, empty, jax.tree.map(by_bit, (bits, enclosures)))[0].T
+    return lax.scan(
+        set_bit, blocks.varying_like(empty, floor), jax.tree.map(by_bit, (bits, enclosures))
+    )[0].T
 
 
 def _incumbents(frame: Frame, centres: Columns, leaves: Array, tops: Array) -> Array:

@@ -69,13 +69,13 @@ def scan_candidates(x: Array, slopes: Array, intercepts: Array, locate: bool, pl
             remaining = jnp.minimum(_STEPS_PER_ROUND, steps - number * _STEPS_PER_ROUND)
             return lax.fori_loop(jnp.int32(0), remaining, fold_step, best)
 
-        nothing = blocks.no_winner((*rows.shape[:2], _LANES), x.dtype, locate)
+        nothing = blocks.no_winner((*rows.shape[:2], _LANES), x, locate)
         rounds = -(-steps // _STEPS_PER_ROUND)
         return _join_lanes(lax.fori_loop(jnp.int32(0), rounds, fold_round, nothing))
 
     found = lax.map(scan_batch, (plan.batches, plan.counts))
     destinations = plan.tiles[plan.batches]
-    nothing = blocks.no_winner((len(x),), x.dtype, locate)
+    nothing = blocks.no_winner((len(x),), x, locate)
     return jax.tree.map(lambda whole, part: whole.at[destinations].set(part), nothing, found)
 
 
