@@ -1,4 +1,4 @@
-"""A function of many rows, a batch at a time, for rows that may be sharded or of symbolic number."""
+"""A function of many rows, a batch at a time. The rows may be sharded, or symbolic in number."""
 
 import math
 from collections.abc import Callable

@@ -1,4 +1,4 @@
-"""Every model in a user's own JAX code: sharded rows, `shard_map`, `export` and closed-over leaves."""
+"""Every model in a user's own JAX code: sharded rows, `shard_map`, `export` and `jit(model)`."""
 
 import re
 from functools import partial
