@@ -17,7 +17,7 @@ _UNITS_PER_BATCH = 2**22
 
 
 def flatten(elements: Array) -> Array:
-    return elements.reshape(len(elements), math.prod(elements.shape[1:]))
+    return elements.reshape(elements.shape[0], math.prod(elements.shape[1:]))
 
 
 def magnitude(array: Array, axis: int | None = None) -> Array:

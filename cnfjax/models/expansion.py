@@ -1,6 +1,5 @@
 """A finite sum of a kernel's representers. It need not be convex, so it is no `Model`."""
 
-import math
 from collections.abc import Callable
 from typing import Literal
 
@@ -12,7 +11,7 @@ from jax.typing import ArrayLike
 
 from cnfjax.kernel import as_floats
 from cnfjax.models.inputs import read_points
-from cnfjax.numerics import contract
+from cnfjax.numerics import contract, flatten
 from cnfjax.spaces.kernels import Kernel, sections
 
 Basis = Literal["constant", "affine"] | Callable[[Array], ArrayLike] | None
@@ -57,7 +56,5 @@ def basis_values(basis: Basis, points: Array) -> Array:
             'basis must be None, "constant", "affine", or one function of a point that gives the '
             f"values of all the basis functions; not {basis!r}."
         )
-    affine = jnp.pad(
-        points.reshape(-1, math.prod(points.shape[1:])), ((0, 0), (1, 0)), constant_values=1
-    )
+    affine = jnp.pad(flatten(points), ((0, 0), (1, 0)), constant_values=1)
     return affine[:, : {None: 0, "constant": 1, "affine": None}[basis]]
