@@ -2,7 +2,7 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 
-.PHONY: demo notebooks test lint benchmarks gpu-compile
+.PHONY: demo notebooks test test-slow lint benchmarks gpu-compile
 
 demo: $(VENV)/.examples $(VENV)/.prices
 	$(BIN)/python notebooks/quickstart.py
@@ -11,7 +11,10 @@ notebooks: demo
 	ls notebooks/*.py | grep -v quickstart | xargs -n 1 -P 2 $(BIN)/python
 
 test: $(VENV)/.test
-	$(BIN)/pytest -q -n 2 --dist worksteal
+	$(BIN)/pytest -q -n 2 --dist worksteal -m "not slow"
+
+test-slow: $(VENV)/.test
+	$(BIN)/pytest -q -n 2 --dist worksteal -m slow
 
 lint: $(VENV)/.lint
 	$(BIN)/ruff check .

@@ -114,6 +114,7 @@ def test_the_largest_slope_is_near_the_constant_and_not_above():
     assert 0.9 * longest < audit_convex(2, 1.0, POINTS, KEY).max_slope <= longest * (1 + 1e-6)
 
 
+@pytest.mark.slow
 def test_an_ordinary_mlp_fails_with_a_witness():
     mlp = eqx.nn.MLP(3, "scalar", 16, 2, key=KEY)
     found = audit(mlp, POINTS, key=KEY)
@@ -121,6 +122,7 @@ def test_an_ordinary_mlp_fails_with_a_witness():
     assert jensen_gap(mlp, *found.witness) == pytest.approx(float(found.max_gap), rel=1e-3)
 
 
+@pytest.mark.slow
 def test_one_vmap_finds_the_networks_with_a_negative_weight():
     model = constrain(network("no skips"))
     is_spoiled = np.arange(1000) % 7 == 3
@@ -190,6 +192,7 @@ def test_a_function_without_a_gradient_and_a_stated_tolerance():
     assert [bool(with_tolerance(t).passed) for t in (0.49, 0.51)] == [False, True]
 
 
+@pytest.mark.slow
 def test_double_precision_sees_what_single_cannot(x64):
     for dtype in (np.float32, np.float64):
         found = audit(lambda x: x[0] - 1e-9 * x @ x, dtype(POINTS), key=KEY)

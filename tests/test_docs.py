@@ -12,7 +12,10 @@ EXAMPLES = {
 }
 
 
-@pytest.mark.parametrize("page", EXAMPLES)
+SLOW = {"README.md": pytest.mark.slow, "loops.md": pytest.mark.slow}
+
+
+@pytest.mark.parametrize("page", [pytest.param(p, marks=SLOW.get(p, ())) for p in EXAMPLES])
 def test_examples_run(page):
     exec(compile(EXAMPLES[page], page, "exec"), {})
 

@@ -47,6 +47,7 @@ def test_the_key_decides_the_model():
     assert not np.array_equal(other(QUERIES), clean())
 
 
+@pytest.mark.slow
 def test_strict_gives_a_network_of_the_definition():
     model, report = fit(X, Y, strict=True, steps=800, progress=False)
     assert isinstance(model.core, CNF)
@@ -59,6 +60,7 @@ def test_concave_is_the_mirror_image():
     np.testing.assert_array_equal(quick_fit(X, -Y, concave=True)[0](QUERIES), -clean())
 
 
+@pytest.mark.slow
 def test_gradients_help_in_any_units():
     x, units = X[:25], np.array([1e3, 1, 1e-3])
     errors = [
@@ -73,7 +75,7 @@ def test_gradients_help_in_any_units():
 
 @settings(max_examples=6)
 @given(seed=seeds)
-@pytest.mark.filterwarnings("ignore:The data does not look")
+@pytest.mark.filterwarnings("ignore:The data does not look", "ignore:The data contradicts")
 def test_lipschitz_is_a_hard_bound(seed):
     rng = np.random.default_rng(seed)
     x = X * 10.0 ** rng.uniform(-1, 1, 3)
@@ -163,6 +165,7 @@ def test_units_do_not_change_the_accuracy(units, factor, shift):
     assert error == pytest.approx(relative_rmse(clean(), TRUTH), rel=0.3)
 
 
+@pytest.mark.slow
 def test_large_offsets_need_double_precision():
     with pytest.warns(UserWarning, match="float32 cannot resolve y") as caught:
         quick_fit(X, Y + 1e6)
@@ -208,6 +211,22 @@ def test_affinely_independent_points_warn(count):
 def test_the_wrong_curvature_warns(y, concave, remedy):
     with pytest.warns(UserWarning, match=remedy) as caught:
         quick_fit(X, y, concave=concave)
+    assert caught[0].filename == __file__
+
+
+@pytest.mark.parametrize(
+    ("options", "named"),
+    [
+        ({"lipschitz": 0.1}, "lipschitz=0.1"),
+        pytest.param({"monotone": -1}, "monotone", marks=pytest.mark.slow),
+        pytest.param(
+            {"monotone": -1, "loss": optax.huber_loss}, "monotone", marks=pytest.mark.slow
+        ),
+    ],
+)
+def test_a_shape_that_the_data_contradicts_warns(options, named):
+    with pytest.warns(UserWarning, match=f"contradicts the stated {named}") as caught:
+        quick_fit(X, np.exp(X.sum(1) / 2), **options)
     assert caught[0].filename == __file__
 
 

@@ -13,6 +13,7 @@ X, QUERIES = np.random.default_rng(0).uniform(-1, 1, (2, 300, 3))
 Y, TRUTH = bowl(X), bowl(QUERIES)
 
 
+@pytest.mark.slow
 def test_the_default_is_accurate_honest_and_trainable():
     model, report = fit(X, Y, progress=False)
     error = relative_rmse(model(QUERIES), TRUTH)
@@ -36,6 +37,7 @@ def test_the_default_is_accurate_honest_and_trainable():
     assert relative_rmse(params(QUERIES), shifted) < 0.3 * relative_rmse(model(QUERIES), shifted)
 
 
+@pytest.mark.slow
 def test_the_default_averages_noise_away():
     noisy = Y + 0.3 * np.random.default_rng(1).normal(size=len(Y))
     model, report = fit(X, noisy, progress=False)
@@ -43,6 +45,7 @@ def test_the_default_averages_noise_away():
     assert report.held_out_rmse == pytest.approx(0.31, rel=0.15)
 
 
+@pytest.mark.slow
 @pytest.mark.quick_compile
 def test_the_default_keeps_a_box_that_the_data_breaks():
     model, _ = fit(X, Y, slope_bounds=([0, -1, -1], 2), steps=600, progress=False)
@@ -62,6 +65,7 @@ def test_the_polish_has_the_jacobian_of_the_model(x64):
     np.testing.assert_allclose(jacobian @ step, (ahead - behind) / 2, atol=1e-12)
 
 
+@pytest.mark.slow
 def test_easy_folds_do_not_flatter_the_held_out_error():
     noise = np.random.default_rng(2).normal(size=40)
     _, report = fit(X[:40], noise, progress=False)

@@ -101,6 +101,7 @@ def test_a_maximum_of_planes_keeps_its_constant_as_a_cnf():
     )
 
 
+@pytest.mark.slow
 def test_the_bound_for_many_dimensions_is_sound_under_vmap_and_grad():
     build = functools.partial(init, dim=300, widths=(6, 4), planes=9)
     stacked = jax.vmap(build)(jax.random.split(jax.random.key(0), 4))

@@ -67,6 +67,7 @@ def test_a_network_of_low_rank_ignores_the_rest_of_the_space():
     assert strengths[2] < 1e-5 * strengths[0] < strengths[1]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("depth", "skips"), [(2, True), (16, False)])
 def test_the_default_start_trains(depth, skips):
     params = init(KEY, 3, widths=(12,) * (depth - 1), skips=skips)

@@ -67,6 +67,7 @@ def test_the_optimum_is_that_of_the_linear_program_in_any_units(sign, units, fac
     np.testing.assert_allclose(found.x / units - 5, best.x[:3], atol=1e-5)
 
 
+@pytest.mark.slow
 def test_a_smooth_and_a_deep_model():
     model = smooth_model(0)
     best = descend(jax.jit(jax.value_and_grad(model)), np.zeros(3), jac=True, bounds=[(-1, 1)] * 3)

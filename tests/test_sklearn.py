@@ -18,6 +18,7 @@ X, QUERIES = np.random.default_rng(0).uniform(-1, 1, (2, 90, 2))
 Y, TRUTH = np.square(X).sum(1), np.square(QUERIES).sum(1)
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore:The points are affinely", "ignore:The data does not look")
 @parametrize_with_checks([ConvexRegressor()])
 def test_estimator_checks(estimator, check):

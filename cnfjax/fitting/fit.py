@@ -20,7 +20,7 @@ from cnfjax.data.samples import Samples, warn_if_independent
 from cnfjax.data.shapes import Shape, SlopeBounds, read_shape
 from cnfjax.data.standard import Standard, standardise
 from cnfjax.data.subspace import confine, extent
-from cnfjax.fitting.curvature import warn_if_bent_wrongly
+from cnfjax.fitting.curvature import warn_if_bent_wrongly, warn_if_too_steep
 from cnfjax.fitting.report import FitReport, History
 from cnfjax.fitting.training.objective import Loss, objective_of
 from cnfjax.fitting.training.retraction import flattened, into_box
@@ -91,7 +91,7 @@ def fit(
         The model, in JAX's default precision, and a report.
 
     Raises:
-        ValueError: For malformed input. Data that bends the wrong way gets a warning.
+        ValueError: For malformed input. Data that clearly contradicts the shape gets a warning.
     """
     if sum([bool(strict), architecture is not None, start is not None]) > 1:
         raise ValueError("Pass only one of strict, architecture and start: each sets the network.")
@@ -131,7 +131,12 @@ def fit(
     predicted = Tables("auto", track).values(model, samples.elements)
     residuals = samples.values - samples.sign * (predicted - samples.offset)
     warn_if_bent_wrongly(samples, standard, residuals)
-    return model, _report(workshop, trained, model, bound, residuals)
+    report = _report(workshop, trained, model, bound, residuals)
+    # Training that was cut short misses trends under any shape.
+    if report.converged and (shape.lipschitz is not None or shape.bounded.any()):
+        influences = objective.influences(standard.values, residuals / (standard.gain or 1))
+        warn_if_too_steep(samples, shape, standard, residuals, influences, is_shrunk=True)
+    return model, report
 
 
 def _generator(key: Array | None) -> np.random.Generator:

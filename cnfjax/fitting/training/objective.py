@@ -9,6 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from cnfjax.arrays import Floats
 from cnfjax.data.samples import Samples
 from cnfjax.data.shapes import Shape
 from cnfjax.data.standard import Standard
@@ -85,6 +86,15 @@ class Objective(eqx.Module):
 
     def _measured(self, core: Core) -> Core:
         return core._changed(Change(lambda slopes: contract("nd,de->ne", slopes, self.metric)))
+
+    def influences(self, values: Floats, residuals: Floats) -> Floats:
+        """How hard the loss pulls the model up at each sample, up to a common factor."""
+        if (loss := self.user_loss) is None:
+            return residuals
+        predicted, y = (jnp.asarray(a, self.values.dtype) for a in (values - residuals, values))
+        with jax.numpy_dtype_promotion("standard"):
+            pulls = jax.jit(jax.grad(lambda predicted: -loss(predicted, y).sum()))(predicted)
+        return np.nan_to_num(np.asarray(pulls, np.float64), posinf=0, neginf=0)
 
     def losses(self, evaluate: Callable[[Array], Array], rows: Array) -> tuple[Array, Array]:
         """Each row's loss, which is about 1 for a constant model, and its squared error."""
