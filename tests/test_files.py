@@ -51,6 +51,12 @@ def test_files_of_every_released_version_open(file):
         np.testing.assert_allclose(values_of(load(file)), values[file.stem], rtol=2e-5, atol=2e-5)
 
 
+def test_released_names_come_back():
+    folder = Path(__file__).parent / "files/version2"
+    named, raw = load(folder / "named.npz"), load(folder / "named_raw.npz")
+    assert named.columns == raw.units.columns == ("c", "a", "b")
+
+
 def test_each_kind_has_a_released_file():
     assert {name.replace(" ", "_") for name in EVERYTHING} <= {file.stem for file in RELEASED}
 

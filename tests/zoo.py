@@ -1,4 +1,4 @@
-"""One small model of each kind. `python -m tests.zoo FOLDER` saves them, with their values."""
+"""One small model of each kind. `python -m tests.zoo FOLDER NAME...` saves some, with values."""
 
 import functools
 import sys
@@ -53,6 +53,8 @@ _MODELS = {
 }
 _OTHERS = {
     "space": lambda: spaces.RKHS(representer.Polynomial(3), GRID),
+    "named": lambda: _placed(smooth_model(0), None, columns=("c", "a", "b")),
+    "named raw": lambda: cnfjax.to_params(specimen("named")),
     "expansion": lambda: representer.solve(
         representer.Gaussian(0.5), GRID, GRID**2, basis="constant"
     )[0],
@@ -76,10 +78,8 @@ def values_of(item):
 
 
 if __name__ == "__main__":
-    folder = Path(sys.argv[1])
+    folder, names = Path(sys.argv[1]), sys.argv[2:]
     folder.mkdir(parents=True)
-    for name in EVERYTHING:
+    for name in names:
         cnfjax.save(folder / f"{name.replace(' ', '_')}.npz", specimen(name))
-    np.savez(
-        folder / "values.npz", **{n.replace(" ", "_"): values_of(specimen(n)) for n in EVERYTHING}
-    )
+    np.savez(folder / "values.npz", **{n.replace(" ", "_"): values_of(specimen(n)) for n in names})
