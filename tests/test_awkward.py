@@ -136,6 +136,12 @@ def test_a_fit_that_rounding_spoils_does_not_count_as_converged():
     assert report.gap == pytest.approx(1 - best / reached, rel=0.02)
 
 
+@pytest.mark.parametrize("y", [0.7 + 1e-16 * X[:60, 0], norm(X[:60]) - 100], ids=["flat", "exact"])
+@pytest.mark.parametrize("loss", ["squared", "quantile"])
+def test_a_fit_that_misses_only_by_rounding_counts_as_converged(y, loss):
+    assert regress(X[:60], y, loss=loss)[1].converged
+
+
 def test_a_least_squares_solver_that_stops_short_is_caught(monkeypatch):
     expected = reconstruct(X[:40], np.abs(X[:40]).sum(1))[1]
     monkeypatch.setattr(nonnegative, "nnls", lambda a, b, maxiter: (np.zeros(a.shape[1]), 0.0))
@@ -250,6 +256,18 @@ def test_float32_samples_are_accepted_in_any_form_and_bounds_hold(precision, spo
         assert ((lower <= truth) & (truth <= upper)).all()
         assert (upper - lower)[:200].max() < 1e-4
     assert reconstruct(given, values)[1].lipschitz == pytest.approx(3**0.5, rel=1e-3)
+
+
+def test_noise_between_near_twins_forces_no_steep_slope(x64):
+    x = np.vstack([X[:40], X[:40] + 1e-5 * QUERIES[:40]])
+    assert reconstruct(x, np.float32(2000 + norm(x)).tolist())[1].lipschitz < 1.05
+
+
+def test_a_gradient_that_noise_puts_outside_the_shape_is_a_repair(x64):
+    x = np.linspace(0, 1, 9)
+    report = reconstruct(x, x * (1 + 1e-7), gradients=0 * x + 1 + 1e-7, lipschitz=1)[1]
+    assert report.converged
+    assert report.repair == pytest.approx(1e-7, rel=1e-3)
 
 
 def test_noise_beyond_a_solvers_is_refused():

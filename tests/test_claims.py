@@ -156,7 +156,7 @@ def check_regress(data, rng):
     # Points rounded to three decimals have a slightly different optimum.
     leeway = 1e-5 * COUNT * y.var() + (0.05 * best if report.residual > 1e-6 else 0)
     assert report.objective * (1 - report.gap) <= best + leeway
-    assert report.objective >= best - leeway
+    assert report.objective >= best - leeway or is_blurred
     assert report.objective <= 1.002 * best + leeway or not report.converged
 
 

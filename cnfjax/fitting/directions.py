@@ -44,7 +44,7 @@ class Planes(NamedTuple):
 
 
 def from_gradients(request: Request, partials: Floats) -> Planes:
-    samples, shape, allowance, _ = request
+    samples, shape, allowance, tables = request
     gradients = samples.slopes(partials)
     longest = check_slopes(
         "gradients", partials, samples.gradient_step, samples.rows, samples, shape
@@ -54,18 +54,26 @@ def from_gradients(request: Request, partials: Floats) -> Planes:
     check_repeated_points(samples, slack)
     slopes, own = _model_slopes(request, gradients)
     intercepts, touched = _intercepts(request, slopes)
-    gaps = samples.values - np.einsum("nd,nd->n", slopes[own], samples.points) - intercepts[own]
-    # The model's slopes are rounded, which is not the data's fault. Where that may matter, the
-    # gradients themselves are tried.
-    tilts = np.abs(slopes[own] - gradients) @ np.ptp(samples.points, axis=0)
-    crossed = touched[own]
-    gaps += np.einsum("nd,nd->n", gradients - slopes[own], samples.points[crossed] - samples.points)
-    if len(doubtful := np.flatnonzero(gaps + 2 * tilts > gaps.max())):
-        doubtful = doubtful[np.argsort(-(gaps + 2 * tilts)[doubtful])[:_MAX_RECHECKED]]
-        gaps[doubtful], crossed[doubtful] = overshoots(samples, request.tables, gradients, doubtful)
+    # The model's slopes are rounded, which is not the data's fault. So each gradient is tried at
+    # the sample that its rounded plane touches, and at all of them where that may matter.
+    crossed, ranges = touched[own], np.ptp(samples.points, axis=0)
+    gaps = np.einsum("nd,nd->n", gradients, samples.points[crossed] - samples.points)
+    gaps -= samples.values[crossed] - samples.values
+    rows = _largest(gaps + np.abs(slopes[own] - gradients) @ ranges, gaps.max())
+    gaps[rows], crossed[rows] = overshoots(samples, tables, gradients, rows)
     if gaps[worst := int(gaps.argmax())] > slack:
         raise refusals.crossing_tangent(samples, worst, crossed[worst], gaps[worst])
-    return Planes(slopes, intercepts, shape.lipschitz or longest, as_repair(samples, gaps[worst]))
+    # Moving a gradient into the stated shape is a repair too.
+    allowed = shape.nearest(gradients)
+    rows = _largest(np.abs(allowed - gradients) @ ranges, 0.0)
+    gaps[rows], _ = overshoots(samples, tables, allowed, rows)
+    return Planes(slopes, intercepts, shape.lipschitz or longest, as_repair(samples, gaps.max()))
+
+
+def _largest(scores: Floats, floor: float) -> Indices:
+    """The rows with the largest scores above `floor`, few enough to cost next to nothing."""
+    rows = np.flatnonzero(scores > floor)
+    return rows[np.argsort(-scores[rows])[:_MAX_RECHECKED]]
 
 
 def from_values(request: Request, directions: Numbers | None) -> Planes:

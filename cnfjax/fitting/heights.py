@@ -54,7 +54,8 @@ class Regression:
         self.hull, self.walls = widen(hull._replace(points=hull.points[firsts]), samples, shape)
         self.centre = np.average(samples.values, weights=samples.weights)
         forced = np.abs(shape.flattest) @ samples.points.std(0)
-        self.gain = float(max(samples.values.std(), forced)) or 1.0
+        gain = float(max(samples.values.std(), forced))
+        self.gain = gain if gain > samples.resolution else abs(samples.offset) or 1.0
 
     def solve(self, loss: Loss, ridge: float = 0.0) -> Heights:
         """`loss` is in the units of the values."""

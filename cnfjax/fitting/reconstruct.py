@@ -149,7 +149,7 @@ def _report(
     allowed = tolerance or min(rounding, 1e-3 * spread if spread > data_rounding else np.inf)
     converged = bool(errors.max() <= allowed)
     # A repair that is this large has had its own warning.
-    if not converged and (tolerance or errors.max() > rounding or planes.repair <= allowed / 2):
+    if not converged and (tolerance or errors.max() > rounding or planes.repair <= allowed):
         warnings.warn(
             f"The model misses y in row {samples.rows[errors.argmax()]} by {errors.max():.3g}, "
             f"where {allowed:.3g} was the aim. Its shape and its Lipschitz bound still hold. "

@@ -26,8 +26,9 @@ from cnfjax.models import Functional
 from cnfjax.solvers.regression.problem import Loss
 from cnfjax.spaces import Space
 
-# The most that rounding the model may add to the gap of one that counts as converged.
-_MAX_GAP = 1e-3
+# Rounding the model spoils a fit if it leaves a larger gap than this, and moves a fitted value by
+# more than this share of the spread of y.
+_MAX_GAP, _MAX_SHIFT = 1e-3, 1e-4
 
 
 def regress(
@@ -121,7 +122,8 @@ def regress(
         )
         on_hull = residuals + off - on
     gap, constant = heights.gap(on_hull), steepness(model)
-    converged = heights.converged and gap <= _MAX_GAP
+    shift = np.abs(samples.values - on_hull - heights.values[regression.owners]).max()
+    converged = heights.converged and bool(gap <= _MAX_GAP or shift <= _MAX_SHIFT * regression.gain)
     standard, influences = standardise(samples, shape), chosen.influences(residuals)
     warn_if_bent_wrongly(samples, standard, residuals)
     is_shrunk = ridge > 0 and constant < 0.99 * shape.longest

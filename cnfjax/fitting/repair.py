@@ -11,7 +11,7 @@ import numpy as np
 
 from cnfjax.arrays import Floats
 from cnfjax.data.across import widen
-from cnfjax.data.exact import as_repair, check_repeated_points, overshoots
+from cnfjax.data.exact import as_repair, check_repeated_points
 from cnfjax.data.refusals import Contradiction
 from cnfjax.data.samples import Samples
 from cnfjax.data.shapes import Shape
@@ -97,11 +97,20 @@ class _Search:
         slack = self.first
         while True:
             try:
-                return self.choose(slack, 0.0)
+                found = self.choose(slack, 0.0)
+                break
             except Contradiction as error:
                 if slack >= self.limit or error.gap > self.limit:
                     raise
                 slack = min(max(16 * slack, 4 * error.gap) or self.limit, self.limit)
+        # The data has shown itself to be noisy, and what is left of that may force a steep slope.
+        while self.first < slack < self.limit and self.shape.lipschitz is None:
+            slack = min(8 * slack, self.limit)
+            flatter = self.choose(slack, 0.0)
+            if flatter.lipschitz > 0.98 * found.lipschitz:
+                break
+            found = flatter
+        return found
 
     def choose(self, rounding: float, allowance: float) -> Repaired:
         samples, tables = self.samples, self.tables
@@ -114,8 +123,10 @@ class _Search:
         slopes, constant = sets.choose(self.estimates, self.shape.lipschitz)
         slopes, repair = slopes @ self.wide.to_user, 0.0
         if rounding + allowance > samples.resolution or self.wide.rank < len(self.wide.to_user):
-            gaps, _ = overshoots(samples, tables, slopes, np.arange(len(slopes)))
-            repair = as_repair(samples, gaps.max())
+            points, values = samples.points, samples.values
+            conjugate, _ = tables.best_planes(slopes, points, -values, "measuring the repair")
+            reached, _ = tables.best_planes(points, slopes, -conjugate, "measuring the repair")
+            repair = as_repair(samples, (values - reached).max())
         return Repaired(slopes, constant, repair, self.hull)
 
 

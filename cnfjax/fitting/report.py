@@ -67,8 +67,8 @@ class RegressionReport:
             `ridge`, counting its penalty). It is that of the model as returned, against functions
             on V_d. A nearly exact fit counts as one that is off by 0.1%.
         lipschitz: A proven bound on the model's Lipschitz constant, `lipschitz_bound(model)`.
-        converged: Whether the gap is at most 1e-3, and the solver's share of it at most 1e-5 (up
-            to 2,000 distinct points). The rest comes from rounding the model.
+        converged: Whether the solver's own gap is at most 1e-5 (above 2,000 distinct points, 1e-3),
+            and rounding the model has not spoiled the fit.
         loss: Its name.
         delta: That of the Huber loss, given or estimated; otherwise None.
         iterations: How many the solver took.

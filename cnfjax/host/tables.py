@@ -37,6 +37,8 @@ class Tables(NamedTuple):
         self, x: Floats, slopes: Floats, intercepts: Floats, stage: str
     ) -> tuple[Floats, Indices]:
         """Each row's largest score in the precision of the arrays, and the plane that has it."""
+        if len(x) == 0:
+            return np.empty(0, x.dtype), np.empty(0, np.intp)
         is_small = len(x) * len(slopes) <= _SMALL_TABLE
         if is_small and self.implementation == "auto" and self.mesh is None:
             planes = _search_in_numpy(x, slopes, intercepts)
