@@ -17,6 +17,7 @@ from cnfjax.data import whitening
 from cnfjax.data.reading import read_samples
 from cnfjax.data.shapes import Shape
 from cnfjax.data.standard import standardise
+from cnfjax.host import tables
 from cnfjax.solvers import nonnegative
 from tests.references import relative_rmse
 
@@ -93,6 +94,13 @@ def test_a_thin_direction_that_y_depends_on_is_kept(x64, thickness, noise):
     assert report.dimension == 2
     assert report.converged
     assert relative_rmse(model(place(QUERIES)), truth) < 0.2
+
+
+def test_rounded_weights_and_a_loose_constant_do_not_excuse_concave_values():
+    with pytest.raises(ValueError, match="convex"):
+        reconstruct(W.round(3), -norm(W), lipschitz=1e4)
+    with pytest.raises(ValueError, match="convex"):
+        bounds(W, W.round(3), -norm(W), lipschitz=1e4)
 
 
 def test_powers_of_one_column_are_not_taken_for_rounding(x64):
@@ -390,6 +398,16 @@ def test_no_driver_compiles_for_a_new_number_of_rows(caplog):
         assert "Compiling" not in caplog.text
         jax.jit(lambda x: x + 1)(1.0)
     assert "Compiling" in caplog.text
+
+
+def test_large_tables_are_padded_to_sizes_that_they_share(caplog, monkeypatch):
+    monkeypatch.setattr(tables, "_SMALL_TABLE", 2**23)
+    x = np.linspace(-1, 1, 5000)
+    reconstruct(x, x**2, gradients=2 * x)
+    with jax.log_compiles():
+        report = reconstruct(x[7:], x[7:] ** 2, gradients=2 * x[7:])[1]
+    assert "Compiling" not in caplog.text
+    assert report.max_error < 1e-6
 
 
 def test_the_scalar_fields_of_reports_are_plain_numbers():

@@ -99,7 +99,13 @@ TARGETS = {
 @pytest.mark.parametrize("target", TARGETS.values(), ids=TARGETS)
 @pytest.mark.parametrize(
     ("domain", "dim", "epsilon"),
-    [("box", 1, 0.005), ("box", 2, 0.08), ("box", 3, 0.4), ("ball", 2, 0.1), ("simplex", 3, 0.3)],
+    [
+        ("box", 1, 0.005),
+        pytest.param("box", 2, 0.08, marks=pytest.mark.slow),
+        pytest.param("box", 3, 0.4, marks=pytest.mark.slow),
+        pytest.param("ball", 2, 0.1, marks=pytest.mark.slow),
+        pytest.param("simplex", 3, 0.3, marks=pytest.mark.slow),
+    ],
 )
 def test_the_uniform_error_is_below_epsilon(target, domain, dim, epsilon):
     side = np.linspace(0, 1, {1: 20_001, 2: 161, 3: 31}[dim])

@@ -1,6 +1,7 @@
 """The guarantees of `reconstruct`, on random convex functions and against independent solvers."""
 
 import re
+import sys
 
 import cvxpy as cp
 import jax
@@ -225,6 +226,7 @@ def test_finds_the_few_directions_that_matter():
 def test_progress_shows_unless_turned_off(monkeypatch, capsys):
     x, y, _ = draw(0)
     monkeypatch.setattr(progress, "_QUIET_SECONDS", 0)
+    monkeypatch.setattr(sys.stderr, "isatty", lambda: True)
     reconstruct(x, y, progress=False)
     assert capsys.readouterr().err == ""
     reconstruct(x, y)

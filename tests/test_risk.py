@@ -36,6 +36,7 @@ def test_accuracy(positions, truth, coherent):
 
 @settings(max_examples=12)
 @given(seed=seeds, coherent=st.booleans(), thin=st.booleans(), single=st.booleans())
+@pytest.mark.slow
 def test_the_axioms_hold_far_from_the_data(seed, coherent, thin, single):
     rng = np.random.default_rng(seed)
     x = rng.normal(size=(40, 2)) @ rng.normal(size=(2, 6)) if thin else rng.normal(size=(40, 6))

@@ -41,7 +41,7 @@ def assert_shape(model, low, high, lipschitz, sign=1):
     assert_convex(model, 10 * QUERIES, sign)
 
 
-@pytest.mark.parametrize("driver", [reconstruct, regress])
+@pytest.mark.parametrize("driver", [reconstruct, pytest.param(regress, marks=pytest.mark.slow)])
 @settings(max_examples=20)
 @given(seed=seeds, flat=st.booleans(), ball=st.booleans(), sign=st.sampled_from([1, -1]))
 def test_the_tightest_true_shape_is_met_and_costs_no_accuracy(driver, seed, flat, ball, sign):
@@ -111,6 +111,7 @@ def test_the_range_of_a_slope_is_exact(core):
 
 @pytest.mark.filterwarnings("ignore:The data does not look")
 @pytest.mark.parametrize(("x", "sign", "scale"), [(X, 1, 1), (X, -1, 9), (SIMPLEX, 1, 1)])
+@pytest.mark.slow
 def test_fit_keeps_a_box_and_a_ball_whatever_the_data(x, sign, scale):
     low, high = np.sort(sign * np.array([[0.2, 0, -np.inf], [1.2, np.inf, np.inf]]), axis=0)
 

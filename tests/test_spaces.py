@@ -149,7 +149,10 @@ def test_audits_and_lower_bounds_use_the_space(name):
 
 
 @pytest.mark.parametrize("name", ["L2", "Sobolev", "RKHS"])
-@pytest.mark.parametrize(("driver", "options"), [(reconstruct, {}), (regress, {}), (fit, TINY)])
+@pytest.mark.parametrize(
+    ("driver", "options"),
+    [(reconstruct, {}), (regress, {}), pytest.param(fit, TINY, marks=pytest.mark.slow)],
+)
 def test_a_box_is_on_partial_derivatives_in_any_space(name, driver, options):
     y = np.logaddexp(0, X).sum(1) + 0.1 * X[:, 0]
     lipschitz = 1.2 * dual_norms(name, np.full(6, 1.1))
@@ -234,6 +237,7 @@ def test_curves_given_to_a_few_decimals_predict_as_well_as_exact_ones():
     assert errors[0] < 1.2 * errors[1]
 
 
+@pytest.mark.slow
 def test_fit_trains_in_the_subspace_and_on_from_a_model():
     grid = np.linspace(0, 1, 300)
     (x, y), (queries, truth) = curves(grid, 64), curves(grid, 64, 1)
@@ -255,7 +259,7 @@ def test_values_and_constants_converge_as_the_grid_is_refined(kind, x64):
     assert errors[2] < errors[1] / 4 < errors[0] / 16
 
 
-@pytest.mark.parametrize("kind", [L2, Sobolev])
+@pytest.mark.parametrize("kind", [L2, pytest.param(Sobolev, marks=pytest.mark.slow)])
 @pytest.mark.parametrize(("size", "new_size"), [(41, 300), (300, 41)])
 def test_a_model_moves_to_another_grid(kind, size, new_size):
     grid, new = np.linspace(0, 1, size), np.linspace(0, 1, new_size) ** 1.3
@@ -275,6 +279,7 @@ def test_a_model_moves_to_another_grid(kind, size, new_size):
 
 @settings(max_examples=8)
 @given(seed=seeds)
+@pytest.mark.slow
 def test_moving_fields_keeps_monotonicity_and_never_raises_the_constant(seed):
     rng = np.random.default_rng(seed)
     old, new = ([np.r_[0, np.sort(rng.random(n)), 1] for n in ns] for ns in ((1, 3), (4, 2)))

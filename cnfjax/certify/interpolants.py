@@ -11,6 +11,7 @@ import numpy as np
 
 from cnfjax.arrays import Floats, Indices
 from cnfjax.data import refusals
+from cnfjax.data.dependence import MAX_ROUNDING_SHARE
 from cnfjax.data.exact import as_repair, check_repeated_points, check_slopes, overshoots
 from cnfjax.data.samples import Samples
 from cnfjax.data.shapes import Shape
@@ -58,7 +59,7 @@ class Interpolants:
         self.slack = max(2 * self.error, samples.noise)
         if alpha is None and (thickness := rounding_across(samples)):
             # Points that were rounded off their subspace were moved as far along it.
-            self.slack += min(4 * lipschitz * thickness, 0.05 * np.ptp(values))
+            self.slack += min(4 * lipschitz * thickness, MAX_ROUNDING_SHARE * np.ptp(values))
         check_repeated_points(samples, self.slack)
         axes = self._axes() if alpha is None else axes_within(samples, alpha)
         _check_size(len(points), len(axes))

@@ -18,6 +18,8 @@ from cnfjax.arrays import Floats, Indices
 # Singular values of the standardised columns: the most that counts as thin, the least ratio to
 # the one before, and the least along which a float32 model can have a slope of its own.
 THIN, _GAP, _RESOLVED = 0.02, 10, 1e-6
+# The most of the range of y that such rounding can excuse, however steep the function may be.
+MAX_ROUNDING_SHARE = 0.02
 _SIGNIFICANCE = 1e-4
 _MAX_ROWS, _MAX_CENTRES, _MAX_AXES = 2000, 100, 32
 

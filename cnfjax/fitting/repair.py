@@ -11,6 +11,7 @@ import numpy as np
 
 from cnfjax.arrays import Floats
 from cnfjax.data.across import widen
+from cnfjax.data.dependence import MAX_ROUNDING_SHARE
 from cnfjax.data.exact import as_repair, check_repeated_points
 from cnfjax.data.refusals import Contradiction
 from cnfjax.data.samples import Samples
@@ -52,7 +53,8 @@ def subgradients(samples: Samples, shape: Shape, allowance: float, tables: Table
             lambda: _Search(samples, samples.whole_hull, shape, tables).within_noise(),
         )
     # Projected points can break convexity by 2 L residual. Needless slack would lower the planes.
-    blurs = narrow.blur(thickness) / 3.0 ** np.arange(6, -1, -1)
+    most = narrow.blur(samples.residual) + MAX_ROUNDING_SHARE * np.ptp(samples.values)
+    blurs = min(narrow.blur(thickness), most) / 3.0 ** np.arange(6, -1, -1)
     for extra in [*blurs[:-1][blurs[:-1] > narrow.limit], blurs[-1]]:
         if allowance + extra > 1e-3 * narrow.limit or allowance:
             tries.append(lambda extra=extra: narrow.choose(narrow.limit, allowance + extra))  # type: ignore[misc]

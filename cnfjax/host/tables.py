@@ -24,7 +24,7 @@ from cnfjax.spaces.base import read_space
 # Few enough for a progress bar to move, and enough for pruning to pay.
 _ROWS_PER_CALL = 2**18
 # Up to this many scores, NumPy is done before the kernel has compiled.
-_SMALL_TABLE = 2**28
+_SMALL_TABLE = 2**27
 _SCORES_PER_BLOCK = 2**16
 
 
@@ -49,12 +49,12 @@ class Tables(NamedTuple):
     def values(self, model: Model, x: Floats, remainders: Floats | float = 0.0) -> Floats:
         """The model at the flat points `x + remainders`, in its own precision."""
         x = x.reshape(len(x), -1)
-        if isinstance(model, Functional) and model.origin is not None:
-            origin = np.asarray(model.origin)
-            x = x - origin.ravel() + remainders
-            model = dataclasses.replace(model, origin=jax.device_put(np.zeros_like(origin)))
-        if isinstance(model, Functional) and isinstance(model.core, MaxAffine):
-            return self._values_of_planes(model, model.core, x).astype(np.float64)
+        if isinstance(model, Functional):
+            origin = None if model.origin is None else np.asarray(model.origin)
+            x = x if origin is None else x - origin.ravel() + remainders
+            if isinstance(model.core, MaxAffine):
+                return self._values_of_planes(model, model.core, x).astype(np.float64)
+            model = model if origin is None else dataclasses.replace(model, origin=0 * origin)
         evaluate = partial(apply, model, implementation=self.implementation, mesh=self.mesh)
         elements = x.reshape(len(x), *model.element_shape)
         return self._in_parts(evaluate, elements, "measuring errors").astype(np.float64)
@@ -78,12 +78,12 @@ class Tables(NamedTuple):
         search = partial(
             argmax_affine,
             slopes=np.pad(slopes, ((0, spare), (0, 0)), mode="edge"),
-            intercepts=np.pad(intercepts, (0, spare), mode="edge"),
+            intercepts=np.pad(intercepts, (0, spare), constant_values=-np.inf),
             implementation=self.implementation,
             mesh=self.mesh,
         )
         with jax.enable_x64(True):
-            return self._in_parts(search, x, stage).astype(np.intp).clip(max=len(slopes) - 1)
+            return self._in_parts(search, x, stage).astype(np.intp)
 
     def _in_parts(
         self, function: Callable[[Floats], jax.Array], x: Floats, stage: str
