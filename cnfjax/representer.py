@@ -15,7 +15,7 @@ import numpy as np
 from jax import Array
 from numpy.typing import ArrayLike
 
-from cnfjax.arguments import brief, column_names, finite_array, positive_number
+from cnfjax.arguments import brief, column_names, finite_array, in_column_order, positive_number
 from cnfjax.arrays import Floats
 from cnfjax.models.expansion import Basis, Expansion, basis_values
 from cnfjax.solvers.expansion import any_objective, least_squares, soft_margin
@@ -120,14 +120,12 @@ def solve(
         )
 
     coefficients = axes @ (found.penalised / roots) / np.where(scales > 0, scales, np.inf)
-    centers, weights, free_weights = (
-        a.astype(dtype) for a in (x, coefficients, to_basis @ found.free)
-    )
+    arrays = [a.astype(dtype) for a in (x, coefficients, to_basis @ found.free)]
+    centers, weights, free_weights = arrays[0].astype(np.float64), arrays[1], arrays[2]
     # The function rounds its points too.
-    if (centers != x).any():
-        matrix = kernel_matrix(kernel, centers.astype(np.float64), centers.astype(np.float64))
+    matrix = matrix if (centers == x).all() else kernel_matrix(kernel, centers, centers)
     predicted = matrix.astype(dtype) @ weights
-    predicted += _basis_table(basis, centers.astype(np.float64)).astype(dtype) @ free_weights
+    predicted += _basis_table(basis, centers).astype(dtype) @ free_weights
     norm = float(np.sqrt(max(weights @ (matrix @ weights), 0)))
 
     def measure(predicted: Any, norm: Any) -> tuple[float, float]:
@@ -141,9 +139,8 @@ def solve(
     total, objective = measure(predicted.astype(np.float64), norm)
     solved = features @ found.penalised + free @ found.free
     best, at_zero = measure(solved, np.linalg.norm(found.penalised))[1], measure(0 * y, 0.0)[1]
-    is_kept = not objective - best > 1e-2 * abs(best) + 1e-5 * np.nan_to_num(
-        abs(at_zero - best), posinf=0
-    )
+    gained = np.nan_to_num(abs(at_zero - best), posinf=0)
+    is_kept = not objective - best > 1e-2 * abs(best) + 1e-5 * gained
     terms = np.abs(coefficients) @ scales * scales.max()
     if not is_kept or float(np.finfo(dtype).eps) * terms > 1e-2 * np.abs(y).max():
         warnings.warn(
@@ -152,7 +149,7 @@ def solve(
             "jax.config.update('jax_enable_x64', True) first.",
             stacklevel=2,
         )
-    arrays = jax.device_put((centers, weights, free_weights))
+    arrays = jax.device_put(arrays)
     function = Expansion(arrays[0], arrays[1], arrays[2], kernel, basis, columns)
     return function, ExpansionReport(
         objective=objective, loss=total, norm=norm, converged=bool(found.converged and is_kept)
@@ -183,7 +180,8 @@ def embed(
     if not isinstance(space, RKHS):
         raise ValueError(f"space must be a spaces.RKHS, not {brief(space)}.")
     penalty = positive_number("regularizer", regularizer, or_zero=True)
-    places = [read_points(f"points[{i}]", curve) for i, curve in enumerate(_rows(points))]
+    curves = [in_column_order("points", curve, space._axis_names) for curve in _rows(points)]
+    places = [read_points(f"points[{i}]", curve) for i, curve in enumerate(curves)]
     heights = [finite_array(f"values[{i}]", curve) for i, curve in enumerate(_rows(values))]
     if len(places) != len(heights) or not places:
         raise ValueError(f"points lists {len(places)} curves and values {len(heights)}.")

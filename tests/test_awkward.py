@@ -347,6 +347,19 @@ def test_frames_are_read_by_name_in_every_driver(table):
         np.testing.assert_allclose(risk.scenario_weights(model, turned)[0], [0.2, 0.3, 0.5], 1e-4)
 
 
+def test_a_space_does_not_misread_labels():
+    frame = pd.DataFrame(X[:20], columns=list("abc"))
+    turned = frame[["c", "a", "b"]]
+    for space in spaces.Gram(turned.cov()), spaces.Weighted(turned.var()):
+        with pytest.raises(ValueError, match="the space has them in the order"):
+            reconstruct(frame, norm(X[:20]), space=space)
+        assert reconstruct(turned, norm(X[:20]), space=space)[1].converged
+    space = spaces.RKHS(representer.Gaussian(), frame)
+    (element,) = representer.embed(space, [turned], [X[:20, 0]])
+    np.testing.assert_allclose(space.evaluate(element, frame), X[:20, 0], atol=1e-3)
+    np.testing.assert_allclose(space.evaluate(element, turned), X[:20, 0], atol=1e-3)
+
+
 @pytest.mark.parametrize(
     ("function", "options", "message"),
     [

@@ -29,14 +29,10 @@ def check_slopes(
             raise refusals.long_slope(name, rows[lengths.argmax()], longest, shape.lipschitz)
     if not shape.bounded.any():
         return longest
-    excess, ranges = (
-        np.abs(partials - partials.clip(shape.low, shape.high)),
-        np.ptp(samples.centred, axis=0),
-    )
+    excess = np.abs(partials - partials.clip(shape.low, shape.high))
     # A column of zeros has no size of its own, but its noise changes no value visibly.
-    is_visible = (excess * ranges > _NOISE * np.ptp(samples.values)) | (
-        excess > _NOISE * sizes.max()
-    )
+    is_visible = excess * np.ptp(samples.centred, axis=0) > _NOISE * np.ptp(samples.values)
+    is_visible |= excess > _NOISE * sizes.max()
     stray = (excess > 4 * steps + _NOISE * sizes) & is_visible
     if stray.any():
         row, entry = np.argwhere(stray)[0]

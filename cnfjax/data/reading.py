@@ -27,7 +27,7 @@ def read_samples(
     """If `exact`, a column is centred only where that loses none of its digits."""
     x, y = read_numbers("x", x), read_numbers("y", y)
     shape, count = x.nearest.shape, _row_count(x.nearest, y.nearest)
-    space = read_space(space, shape[1:])
+    space = read_space(space, shape[1:], "x", x.columns)
     weights = np.ones(count) if weights is None else read_weights(weights, count)
     parts = [x, y]
     if gradients is not None:

@@ -88,7 +88,7 @@ def refine(
         raise ValueError(f"candidates is shaped {points.nearest.shape}; pass one point a row.")
     # The oracle is asked at exactly these numbers, whatever they were rounded from.
     points = points._replace(precision=np.minimum(points.precision, DOUBLE))
-    space = read_space(space, points.nearest.shape[1:], "candidates")
+    space = read_space(space, points.nearest.shape[1:], "candidates", points.columns)
     shape = read_shape(space, lipschitz, monotone, slope_bounds, concave, points.columns)
     ledger = Ledger(points, samples)
     search = _Search(points.take(np.s_[:]), ledger, shape, concave)

@@ -5,6 +5,7 @@ to what noise can explain.
 """
 
 from collections.abc import Callable
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
@@ -48,16 +49,14 @@ def subgradients(samples: Samples, shape: Shape, allowance: float, tables: Table
     # force a slope along them, and then it is better to know them.
     if thickness > samples.residual and samples.whole_hull.rank > samples.hull.rank:
         is_forced = shape.bounded.any() and narrow.blur(thickness) > samples.noise
-        tries.insert(
-            not is_forced,
-            lambda: _Search(samples, samples.whole_hull, shape, tables).within_noise(),
-        )
+        whole = samples, samples.whole_hull, shape, tables
+        tries.insert(0 if is_forced else 1, lambda: _Search(*whole).within_noise())
     # Projected points can break convexity by 2 L residual. Needless slack would lower the planes.
     most = narrow.blur(samples.residual) + MAX_ROUNDING_SHARE * np.ptp(samples.values)
     blurs = min(narrow.blur(thickness), most) / 3.0 ** np.arange(6, -1, -1)
     for extra in [*blurs[:-1][blurs[:-1] > narrow.limit], blurs[-1]]:
         if allowance + extra > 1e-3 * narrow.limit or allowance:
-            tries.append(lambda extra=extra: narrow.choose(narrow.limit, allowance + extra))  # type: ignore[misc]
+            tries.append(partial(narrow.choose, narrow.limit, allowance + extra))
     for attempt in tries:
         try:
             return attempt()

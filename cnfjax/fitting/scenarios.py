@@ -9,7 +9,7 @@ from cnfjax.data.whitening import whiten
 from cnfjax.fitting.gradients import estimate_gradients
 from cnfjax.host.tables import Tables
 from cnfjax.precision import DOUBLE
-from cnfjax.solvers.mixture import most_even, nearest_mixture
+from cnfjax.solvers.mixture import Mixture, most_even, nearest_mixture
 
 _MAX_WORK = 2**35
 
@@ -43,10 +43,8 @@ class Positions:
                 np.pad(self.points, ((0, 1), (0, 0))),
                 np.append(self.values, 0),
             )
-        self.hull = whiten(
-            self.points,
-            np.full(len(self.prior), max(samples.point_step.max(), DOUBLE * np.abs(losses).max())),
-        )
+        point_step = max(samples.point_step.max(), DOUBLE * np.abs(losses).max())
+        self.hull = whiten(self.points, np.full(len(self.prior), point_step))
         centred = self.points - self.points.mean(0)
         # The whitened slope of the weighting that puts everything on one scenario.
         self.vertices = centred.T @ np.linalg.pinv(self.hull.points).T
@@ -81,18 +79,7 @@ class Positions:
         for sample in self.tables.track(range(count), "choosing weightings"):
             normals, room = self._constraints(points, sample)
             aim = aims[sample] / np.maximum(1, np.linalg.norm(aims[sample]))
-            slack, limit = 0.0, max(self.noise, self.tolerance)
-            while True:
-                found = nearest_mixture(
-                    vertices, normals, room + slack + self.rounding, aim, self.rounding
-                )
-                if found.excess <= self.rounding or slack == limit:
-                    break
-                slack = (
-                    limit if slack >= self.noise else min(4 * (slack + found.excess), self.noise)
-                )
-            if found.excess > 2 * self.rounding:
-                raise self._refusal(sample, found.binding, found.excess)
+            found = self._nearest(sample, vertices, normals, room, aim)
             if hull.rank + 1 < len(self.prior):
                 weights.append(
                     most_even(vertices, self.prior, found.weights, self.rounding / reach)
@@ -100,6 +87,20 @@ class Positions:
             else:
                 weights.append(found.weights)
         return np.array(weights)
+
+    def _nearest(
+        self, sample: int, vertices: Floats, normals: Floats, room: Floats, aim: Floats
+    ) -> Mixture:
+        """With little more slack than it needs, unless that is beyond noise."""
+        slack, limit, rounding = 0.0, max(self.noise, self.tolerance), self.rounding
+        while True:
+            found = nearest_mixture(vertices, normals, room + slack + rounding, aim, rounding)
+            if found.excess <= rounding or slack == limit:
+                break
+            slack = limit if slack >= self.noise else min(4 * (slack + found.excess), self.noise)
+        if found.excess > 2 * rounding:
+            raise self._refusal(sample, found.binding, found.excess)
+        return found
 
     def _constraints(self, points: Floats, sample: int) -> tuple[Floats, Floats]:
         """A coherent measure's planes pass through zero, which is the last point."""

@@ -13,6 +13,7 @@ from jax import Array
 from jax.typing import ArrayLike
 from scipy import sparse
 
+from cnfjax.arguments import brief
 from cnfjax.kernel import as_floats
 from cnfjax.numerics import lengths
 
@@ -32,6 +33,8 @@ class Space(abc.ABC):
     _is_singular = False
     # How far a length can be off, through rounding in the space itself, for an array of length 1.
     _blur = 0.0
+    # The names of an element's entries, if it was made from something with labels.
+    _columns: tuple[str, ...] | None = None
 
     def __init_subclass__(cls) -> None:
         jax.tree_util.register_static(cls)
@@ -121,7 +124,9 @@ class Euclidean(Space):
         return {"shape": self.element_shape}
 
 
-def read_space(space: Any, element: tuple[int, ...], name: str = "x") -> Space:
+def read_space(
+    space: Any, element: tuple[int, ...], name: str = "x", columns: tuple[str, ...] | None = None
+) -> Space:
     """The space of the rows of `name`, which are shaped `element`."""
     space = Euclidean() if space is None or space is Euclidean else space
     if not isinstance(space, Space):
@@ -132,6 +137,12 @@ def read_space(space: Any, element: tuple[int, ...], name: str = "x") -> Space:
         raise ValueError(
             f"The rows of {name} are shaped {element}, but the space has elements shaped "
             f"{space.element_shape}. Pass one element a row."
+        )
+    named = space._columns
+    if columns and named and columns != named and sorted(columns) == sorted(named):
+        raise ValueError(
+            f"{name} has the columns {brief(columns)}, but the space has them in the order "
+            f"{brief(named)}. Put both in one order."
         )
     return Euclidean(element) if isinstance(space, Euclidean) else space
 

@@ -8,7 +8,7 @@ from jax import Array
 from numpy.typing import ArrayLike
 from scipy import sparse
 
-from cnfjax.arguments import finite_array
+from cnfjax.arguments import column_names, finite_array, in_column_order
 from cnfjax.arrays import Floats
 from cnfjax.kernel import as_floats
 from cnfjax.numerics import contract
@@ -34,6 +34,7 @@ class Gram(Space):
             check_size("matrix", np.shape(matrix)[0])
             matrix = sparse.csr_array(matrix).toarray()
         self._factorise("matrix", finite_array("matrix", matrix), relative_rounding(matrix))
+        self._columns = column_names(matrix)
 
     def _factorise(self, name: str, matrix: Floats, precision: float = DOUBLE) -> None:
         scales, strengths, axes, noise = spectrum(name, matrix, precision)
@@ -77,11 +78,13 @@ class RKHS(Gram):
 
     def __init__(self, kernel: Kernel, centers: ArrayLike) -> None:
         self.kernel, self.centers = kernel, frozen(read_points("centers", centers))
+        self._axis_names = column_names(centers)
         check_size("centers", len(self.centers))
         self._factorise("The kernel's matrix", kernel_matrix(kernel, self.centers, self.centers))
 
     def evaluate(self, a: ArrayLike, points: ArrayLike) -> Array:
         """Each element's values at the points: the batch axes of `a`, then those of `points`."""
+        points = in_column_order("points", points, self._axis_names)
         a, points = as_floats(a=jnp.asarray(a), points=jnp.asarray(points))
         batch = batch_shape("a", a.shape, self.element_shape, "the space has")
         table = sections(self.kernel, points, jnp.asarray(self.centers, a.dtype))

@@ -34,6 +34,8 @@ class Weighted(Space):
             raise ValueError("weights has no positive entry, so every element would have length 0.")
         self.element_shape, self._roots = self.weights.shape, np.sqrt(self.weights.ravel())
         self._is_singular = not self.weights.all()
+        if hasattr(weights, "axes"):  # a pandas Series
+            self._columns = tuple(map(str, weights.axes[0]))
 
     def _place(self, elements: Rows) -> Rows:
         return elements * like(elements, self._roots)
