@@ -92,7 +92,7 @@ class ConvexRegressor(RegressorMixin, BaseEstimator):
             options |= {"weights": sample_weight, "key": self._key()}
         elif sample_weight is not None:
             is_used = read_weights(sample_weight, len(x)) > 0
-            x = x.filter(is_used) if hasattr(x, "schema") else x[is_used]
+            x = x.filter(is_used) if hasattr(type(x), "schema") else x[is_used]
             values = values[is_used]
         element = getattr(self.space, "element_shape", None) or ()
         if len(element) > 1 and np.prod(element) == x.shape[1]:

@@ -3,6 +3,7 @@ import pickle
 
 import numpy as np
 import pandas as pd
+import polars as pl
 import pytest
 from sklearn.model_selection import GridSearchCV
 from sklearn.pipeline import make_pipeline
@@ -56,3 +57,11 @@ def test_rows_of_fields_are_flat():
     np.testing.assert_allclose(estimator.predict(x), Y, atol=1e-9)
     with pytest.raises(ValueError, match="ridge is for"):
         estimator.set_params(ridge=0.1).fit(x, Y)
+
+
+@pytest.mark.parametrize("frame", [pd.DataFrame, pl.DataFrame])
+def test_large_integers_and_flags_reach_the_driver_whole(frame):
+    steps = np.arange(-4, 5)
+    table = frame({"time": 2**60 + steps, "schema": steps > 0})
+    estimator = ConvexRegressor("reconstruct").fit(table, steps**2, sample_weight=steps > -4)
+    np.testing.assert_allclose(estimator.predict(table)[1:], steps[1:] ** 2, atol=1e-6)
