@@ -12,7 +12,17 @@ import polars as pl
 import pytest
 from scipy.optimize import linprog
 
-from cnfjax import bounds, envelope, reconstruct, refine, regress, representer, risk, spaces
+from cnfjax import (
+    bounds,
+    envelope,
+    minimize,
+    reconstruct,
+    refine,
+    regress,
+    representer,
+    risk,
+    spaces,
+)
 from cnfjax.data import whitening
 from cnfjax.data.reading import read_samples
 from cnfjax.data.shapes import Shape
@@ -175,7 +185,11 @@ def test_planes_stay_under_the_data_after_rounding(precision, steep, kink, use_g
     [(lambda x: 1 / x**2 + x, np.geomspace(1e-4, 10, 201)), (np.cosh, np.linspace(-25, 28, 201))],
 )
 def test_small_values_keep_their_accuracy_beside_huge_ones(precision, function, x):
-    np.testing.assert_allclose(reconstruct(x, function(x))[0](x), function(x), rtol=1e-3)
+    model, _ = reconstruct(x, function(x))
+    np.testing.assert_allclose(model(x), function(x), rtol=1e-3)
+    found = minimize(model)
+    assert found.status == "optimal"
+    assert found.value == pytest.approx(function(np.linspace(1e-3, 2, 2000)).min(), rel=0.01)
 
 
 @pytest.mark.parametrize(

@@ -13,6 +13,7 @@ _PATCH_SIZE = 1000
 _RIDGE = 1e-8  # of the mean kernel value; nearly dependent samples blow up without it
 _METRIC_ROUNDS = 3
 _FAINT = 1e-2
+_SCALES, _SCALE_RATIO = 5, 1e-3
 
 
 def estimate_gradients(hull: Whitening, values: Floats, track: Track) -> Floats:
@@ -34,6 +35,22 @@ def estimate_gradients(hull: Whitening, values: Floats, track: Track) -> Floats:
         estimates, _ = _spline(points[patch], values[patch], metric)
         inside = distances[patch] < 0
         gradients[patch[inside]] = estimates[inside]
+    return gradients
+
+
+def estimate_at_each_scale(hull: Whitening, values: Floats, track: Track) -> Floats:
+    """A spline's errors are on the scale of its largest values. So where many samples lie far
+    below those, their gradients come from a spline that leaves the large ones out."""
+    gradients, heights = estimate_gradients(hull, values, track), values - values.min()
+    level = heights.max()
+    for _ in range(_SCALES):
+        level *= _SCALE_RATIO
+        is_low, is_near = heights < level / 3, heights < 10 * level
+        # The lowest samples of a smooth bowl or a flat floor are served well already.
+        if is_low.sum() < max(len(values) / 20, 4 * hull.rank + 4) or not heights[is_low].any():
+            break
+        near = hull._replace(points=hull.points[is_near])
+        gradients[is_low] = estimate_gradients(near, values[is_near], track)[is_low[is_near]]
     return gradients
 
 

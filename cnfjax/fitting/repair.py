@@ -19,7 +19,7 @@ from cnfjax.data.samples import Samples
 from cnfjax.data.shapes import Shape
 from cnfjax.data.subspace import extent
 from cnfjax.data.whitening import Whitening
-from cnfjax.fitting.gradients import estimate_gradients
+from cnfjax.fitting.gradients import estimate_at_each_scale
 from cnfjax.fitting.slopes import Subgradients, shrink_into_ball
 from cnfjax.host.tables import Tables
 
@@ -75,7 +75,7 @@ class _Search:
 
     def __init__(self, samples: Samples, hull: Whitening, shape: Shape, tables: Tables) -> None:
         self.samples, self.hull, self.shape, self.tables = samples, hull, shape, tables
-        self.estimates = estimate_gradients(hull, samples.values, tables.track)
+        self.estimates = estimate_at_each_scale(hull, samples.values, tables.track)
         self.wide, self.walls = widen(hull, samples, shape)
         # Rounding in x counts by the slope, but a wild estimate must not excuse a wild error. So
         # ordinary slopes are assumed first, and steep ones only if that fails.
