@@ -2,10 +2,11 @@
 
 from collections.abc import Callable
 from functools import partial
-from typing import Literal
+from typing import Any, Literal
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
 from jax.custom_batching import custom_vmap
 from jax.sharding import Mesh
@@ -89,13 +90,21 @@ def search_named(implementation: str) -> Search:
 
 def as_floats(**arrays: ArrayLike) -> list[Array]:
     """The arguments in one floating-point type, of at least single precision."""
-    converted = {name: jnp.asarray(array) for name, array in arrays.items()}
+    converted = {name: _without_wrapping(array) for name, array in arrays.items()}
     for name, array in converted.items():
         if jnp.iscomplexobj(array):
             raise ValueError(f"{name} is complex; pass real numbers.")
     with jax.numpy_dtype_promotion("standard"):
         dtype = jnp.promote_types(jnp.result_type(*converted.values(), float), jnp.float32)
     return [array.astype(dtype) for array in converted.values()]
+
+
+def _without_wrapping(array: ArrayLike) -> Array:
+    """With x64 off, JAX would cut an integer from the host down to its last 32 bits."""
+    is_on_host = not any(isinstance(leaf, Array) for leaf in jax.tree.leaves(array))
+    if is_on_host and not jax.enable_x64.value and np.asarray(array).dtype.kind in "iu":
+        array = np.asarray(array, np.float32)
+    return jnp.asarray(array)
 
 
 def _as_table(x: ArrayLike, slopes: ArrayLike, intercepts: ArrayLike) -> list[Array]:
@@ -128,7 +137,7 @@ def _dispatch(
     )
 
 
-def _argmax_affine(search: Search, mesh: Mesh | None, *table: Array) -> Array | None:
+def _argmax_affine(search: Search, mesh: Mesh | None, *table: Array) -> Any:
     return _winner(search, True, mesh, *table).plane
 
 

@@ -76,13 +76,13 @@ def unrolled_score(columns: Sequence[Array], plane: Sequence[Array]) -> Array:
     """
     *slope, score = plane
     for column, entry in zip(columns, slope, strict=True):
-        score = score + column * entry
+        score = lax.add(score, lax.mul(column, entry))
     return score
 
 
 def larger(a: Array, b: Array) -> Array:
     """One vector instruction, where `jnp.maximum` spends three on NaN."""
-    return lax.select(a > b, a, b)
+    return lax.select(lax.gt(a, b), a, b)
 
 
 def keep_earlier(best: Winner, value: Array, plane: Array) -> Winner:

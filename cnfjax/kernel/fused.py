@@ -52,7 +52,8 @@ def search(x: Array, slopes: Array, intercepts: Array, locate: bool) -> Winner:
         def fold_block(best: Winner, block: tuple[Array, Array]) -> tuple[Winner, None]:
             start, block_planes = block
             # The barrier keeps the transpositions out of the reduction's inner loop.
-            found = _best_groups(*lax.optimization_barrier((columns, block_planes)), locate)
+            operands = lax.optimization_barrier((columns, block_planes))
+            found = _best_groups(operands[0], operands[1], locate)
             first = start if found.plane is None else start + group * found.plane
             return blocks.keep_earlier(best, found.value, first), None
 
@@ -82,14 +83,14 @@ def _best_groups(columns: Array, planes: Array, locate: bool) -> Winner:
         values = lax.reduce(tops, lowest, lambda a, b: list(map(larger, a, b)), (1,))
         return Winner(jnp.stack(values), None)
 
-    def better(a: Winner, b: Winner) -> Winner:
-        wins = (b.value > a.value) | ((b.value == a.value) & (b.plane < a.plane))
-        return Winner(lax.select(wins, b.value, a.value), lax.select(wins, b.plane, a.plane))
+    def better(a: tuple[Array, Array], b: tuple[Array, Array]) -> tuple[Array, Array]:
+        wins = (b[0] > a[0]) | ((b[0] == a[0]) & (b[1] < a[1]))
+        return lax.select(wins, b[0], a[0]), lax.select(wins, b[1], a[1])
 
     groups = lax.broadcasted_iota(jnp.int32, shape, 1)
     found = lax.reduce(
-        [Winner(top, groups) for top in tops],
-        [Winner(value, np.int32(0)) for value in lowest],
+        [(top, groups) for top in tops],
+        [(value, np.int32(0)) for value in lowest],
         lambda a, b: list(map(better, a, b)),
         (1,),
     )

@@ -11,7 +11,7 @@ from cnfjax.kernel.blocks import Winner
 from cnfjax.kernel.pruned import ordering
 from cnfjax.kernel.pruned.bounds import candidate_leaves
 from cnfjax.kernel.pruned.frame import MAX_RANK, balanced_frame
-from cnfjax.kernel.pruned.scan import Plan, scan_candidates, schedule
+from cnfjax.kernel.pruned.scan import Plan, scan_candidates
 from cnfjax.kernel.sharded import search_own_rows
 
 
@@ -37,18 +37,20 @@ _MAX_PAIRS = 2**28  # of tiles and leaves: 32 MiB of candidate bits
 def search(x: Array, slopes: Array, intercepts: Array, locate: bool) -> Winner:
     if jax.export.is_symbolic_dim(x.shape[0]):
         raise ValueError("implementation='pruned' needs a fixed number of rows. Use 'auto'.")
-    return search_own_rows(
-        lambda *table: scan_candidates(*table, locate, make_plan(*table)), x, slopes, intercepts
-    )
+
+    def plan_and_scan(x: Array, slopes: Array, intercepts: Array) -> Winner:
+        return scan_candidates(x, slopes, intercepts, locate, make_plan(x, slopes, intercepts))
+
+    return search_own_rows(plan_and_scan, x, slopes, intercepts)
 
 
 def make_plan(x: Array, slopes: Array, intercepts: Array) -> Plan:
     # A row that is not finite has no winner, and must not spoil the boxes of the others.
     frame = balanced_frame(jnp.where(jnp.isfinite(x), x, 0), slopes, intercepts)
     tile_size, leaf_size, tile_levels, leaf_levels = layout(len(x), *slopes.shape)
-    tiles = ordering.cells(frame.rows, tile_size, tile_levels)
-    leaves = ordering.cells(frame.slopes, leaf_size, leaf_levels)
-    return schedule(tiles, leaves, candidate_leaves(frame, tiles, leaves))
+    tiles = ordering.cells(frame.rows, frame.rank, tile_size, tile_levels)
+    leaves = ordering.cells(frame.planes, frame.rank, leaf_size, leaf_levels)
+    return Plan(tiles, leaves, candidate_leaves(frame, tiles, leaves))
 
 
 def layout(rows: int, planes: int, dim: int) -> Layout:

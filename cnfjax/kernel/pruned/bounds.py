@@ -1,64 +1,67 @@
 """Which leaves of planes can hold a winner for which tiles of rows."""
 
-import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from cnfjax.kernel import blocks, dense
-from cnfjax.kernel.pruned.frame import Columns, Frame
-from cnfjax.kernel.pruned.leaves import Leaves, best_members, enclose, enclose_leaves
+from cnfjax.kernel import blocks
+from cnfjax.kernel.pruned.frame import Frame
+from cnfjax.kernel.pruned.leaves import enclose_leaves
+from cnfjax.kernel.pruned.reductions import best_labels, extremes, take, total
 
 WORD_BITS = 32
 
 
 def candidate_leaves(frame: Frame, tiles: Array, leaves: Array) -> Array:
-    """A bit for each tile and leaf, in words shaped (tiles, ceil(leaves / 32)).
+    """A bit for each leaf and tile, in words shaped (ceil(leaves / 32), tiles).
 
     A bit is clear only if one plane, the tile's incumbent (b, c), beats the whole leaf on the whole
     tile. At x, no plane of the leaf is ahead of it by more than `height - c` plus, for each
     coordinate, `x (centre - b) + max_t ((x + tilt) t - bend t^2 / 2)` with t in the leaf's box.
     Each such term is convex in x, so over the tile's box it is largest at an end.
     """
-    tile_box = [enclose(column[tiles]) for column in frame.rows]
-    ends = [(side.centre - side.half_width, side.centre + side.half_width) for side in tile_box]
-    tile_error = frame.row_error[tiles].max(1)
+    rank = frame.rank
+    leaves = blocks.pad_to_multiple(leaves, WORD_BITS)
     enclosures, tops = enclose_leaves(frame, leaves)
-    incumbent = _incumbents(frame, [side.centre for side in tile_box], leaves, tops)
-    incumbent_slope = [column[incumbent] for column in frame.slopes]
-    floor = (frame.intercepts - frame.intercept_error)[incumbent]
-    floor -= tile_error * frame.plane_error[incumbent]
+    by_bit = enclosures.reshape(len(enclosures), -1, WORD_BITS)
+    low, high = extremes(take(frame.rows, tiles))
+    incumbents = take(frame.planes, _incumbents(frame, (low + high) / 2, leaves, tops))
+    by_tile = jnp.stack(
+        [column for a in (low, high, incumbents) for column in jnp.unstack(a, axis=1)]
+    )
 
-    def beaten(leaf: Leaves) -> Array:
+    def set_bit(bit: Array, state: tuple[Array, Array]) -> tuple[Array, Array]:
+        words, by_tile = state  # if it were closed over, each of its rows would be a kernel
+        height, bend, error, *vectors = lax.dynamic_slice_in_dim(by_bit, bit, 1, 2)
+        centre, half_width, tilt = (vectors[i : i + rank] for i in (0, rank, 2 * rank))
+        fields = lax.split(by_tile, [1] * len(by_tile))
+        low, (*high, tile_error) = fields[:rank], fields[rank + 1 : 2 * rank + 2]
+        *incumbent_slope, incumbent_error, incumbent_intercept, _ = fields[2 * rank + 2 :]
+        inverse_bend = 1 / bend
+
         def lead(k: int, x: Array) -> Array:
-            pull = jnp.abs(x + leaf.tilt[k])
-            free, half_width = pull * leaf.inverse_bend, leaf.box[k].half_width
-            offset = jnp.where(free < half_width, free, half_width)
-            gain = offset * (pull - leaf.bend / 2 * offset)
-            return x * (leaf.box[k].centre - incumbent_slope[k]) + gain
+            pull = lax.abs(x + tilt[k])
+            free = pull * inverse_bend
+            offset = jnp.where(free < half_width[k], free, half_width[k])
+            return x * (centre[k] - incumbent_slope[k]) + offset * (pull - bend / 2 * offset)
 
-        ceiling = leaf.height + tile_error * leaf.error
-        for k, (low, high) in enumerate(ends):
-            ceiling += blocks.larger(lead(k, low), lead(k, high))
-        return ceiling < floor  # false for NaN, so a bound that overflows prunes nothing
+        leads = (blocks.larger(lead(k, low[k]), lead(k, high[k])) for k in range(rank))
+        ceiling = height + tile_error * (error + incumbent_error) + total(leads)
+        # The comparison is false for NaN, so a bound that overflows prunes nothing.
+        return words | jnp.where(ceiling < incumbent_intercept, 0, jnp.uint32(1) << bit), by_tile
 
-    def set_bit(words: Array, item: tuple[Array, Leaves]) -> tuple[Array, None]:
-        bit, leaf = item
-        return words | jnp.where(jax.vmap(beaten)(leaf), 0, bit[:, None]), None
-
-    def by_bit(field: Array) -> Array:
-        return blocks.pad_to_multiple(field, WORD_BITS).reshape(-1, WORD_BITS).T
-
-    bits = jnp.uint32(1) << jnp.arange(len(leaves), dtype=jnp.uint32) % WORD_BITS
-    empty = jnp.zeros((blocks.ceil_div(len(leaves), WORD_BITS), len(tiles)), jnp.uint32)
-    return lax.scan(
-        set_bit, blocks.varying_like(empty, floor), jax.tree.map(by_bit, (bits, enclosures))
-    )[0].T
+    empty = blocks.varying_like(jnp.zeros((by_bit.shape[1], len(tiles)), jnp.uint32), by_tile)
+    return lax.fori_loop(jnp.uint32(0), jnp.uint32(WORD_BITS), set_bit, (empty, by_tile))[0]
 
 
-def _incumbents(frame: Frame, centres: Columns, leaves: Array, tops: Array) -> Array:
+def _incumbents(frame: Frame, centres: Array, leaves: Array, tops: Array) -> Array:
     """At each centre, the best plane of the leaf whose top plane is best."""
-    top_slopes = jnp.column_stack([column[tops] for column in frame.slopes])
-    best_top = dense.search(jnp.column_stack(centres), top_slopes, frame.intercepts[tops], True)
-    home = leaves[best_top.plane]
-    home_planes = [column[home] for column in (*frame.slopes, frame.intercepts)]
-    return best_members(home, blocks.unrolled_score([c[:, None] for c in centres], home_planes))
+
+    def scores(chosen: Array) -> Array:
+        planes = take(frame.planes, chosen)
+        return planes[..., -1] + total(
+            centres[:, k, None] * planes[..., k] for k in range(frame.rank)
+        )
+
+    by_top = scores(tops[None])
+    home = take(leaves, best_labels(by_top, lax.broadcasted_iota(jnp.int32, by_top.shape, 1)))
+    return best_labels(scores(home), home)

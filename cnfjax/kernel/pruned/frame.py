@@ -1,35 +1,31 @@
 """Coordinates in which boxes fit the data, and what changing to them can cost a score."""
 
-from functools import reduce
 from typing import NamedTuple
 
 import jax.numpy as jnp
-from jax import Array
+from jax import Array, lax
 
-from cnfjax.kernel.blocks import ceil_div
+from cnfjax.kernel.pruned.reductions import extremes, sums, take, total
 
 # Beyond this many dimensions boxes overlap too much to prune, so no more are kept.
 MAX_RANK = 6
 _SAMPLE_SIZE = 4096
 
-# Points as one array for each coordinate: XLA does not vectorise along a short last axis.
-Columns = list[Array]
-
 
 class Frame(NamedTuple):
-    """The table in few coordinates.
+    """The table in `rank` coordinates.
 
-    Up to a term that is the same for all planes, the score of row i and plane j lies within
-    `row_error[i] * plane_error[j] + intercept_error[j]` of
-    `rows[i] . slopes[j] + intercepts[j]`. The margin also covers rounding in the bounds.
+    A row is `(u, error)`, and a plane `(v, error, low, high)`. Up to a term that is the same for
+    all planes, their score lies between `u . v + low` and `u . v + high`, widened by the product of
+    the two errors. The margin also covers rounding in the bounds.
     """
 
-    rows: Columns
-    slopes: Columns
-    intercepts: Array
-    row_error: Array
-    plane_error: Array
-    intercept_error: Array
+    rows: Array
+    planes: Array
+
+    @property
+    def rank(self) -> int:
+        return self.rows.shape[1] - 1
 
 
 def balanced_frame(x: Array, slopes: Array, intercepts: Array) -> Frame:
@@ -40,88 +36,93 @@ def balanced_frame(x: Array, slopes: Array, intercepts: Array) -> Frame:
     `x . s - u . v` equals both `(x - u Q^T) . s` and `x . (s - v P^T)`, so a poor choice of the
     two maps widens the margin and never breaks it.
     """
-    rounding = (x.shape[1] + 8) * float(jnp.finfo(x.dtype).eps) / 2
-    x_sample, slope_sample = _sample(x), _sample(slopes)
-    x_centre, slope_centre = x_sample.mean(0, keepdims=True), slope_sample.mean(0, keepdims=True)
-    x_sample, slope_sample = x_sample - x_centre, slope_sample - slope_centre
-    # Equal spreads, coordinate by coordinate, make the norms below independent of the units.
-    units = jnp.sqrt(jnp.abs(slope_sample).mean(0)) / jnp.sqrt(jnp.abs(x_sample).mean(0))
-    units = jnp.where(jnp.isfinite(units) & (units > 0), units, 1)[None]
-    row_map, slope_map = _balancing_maps(x_sample * units, slope_sample / units)
+    dim = x.shape[1]
+    rounding = (dim + 8) * float(jnp.finfo(x.dtype).eps) / 2
+    # Rows and slopes share a leading axis in what is small, so that they share kernels.
+    samples = jnp.stack([_sample(x), _sample(slopes)])
+    shifted = samples - samples[:, :1]
+    means, spreads = (s[:, None] / _SAMPLE_SIZE for s in sums(shifted, lax.abs(shifted)))
+    centres = samples[:, :1] + means
+    if dim == 1:
+        units = maps = jnp.ones((2, 1, 1), x.dtype)
+    else:
+        # Equal spreads, coordinate by coordinate, make the margin independent of the units.
+        units = lax.sqrt(spreads[::-1] / spreads)
+        units = jnp.where(jnp.isfinite(units * units[::-1]), units, 1)
+        maps = _balancing_maps((samples - centres) * units)
+    lost = jnp.eye(dim, dtype=x.dtype) - _product(maps[0], maps[1].T)
+    # A round trip of magnitudes bounds every term of every sum, so it bounds their rounding.
+    round_trip = _product(lax.abs(maps[0]), lax.abs(maps[1].T))
 
-    rows = _project((x - x_centre) * units, row_map, slope_map, rounding)
-    planes = _project((slopes - slope_centre) / units, slope_map, row_map, rounding)
-    rows_fit_better = rows.rest.sum() * planes.size.sum() < rows.size.sum() * planes.rest.sum()
-    shift = _transform(slopes, x_centre.T)[0]
-    magnitude = _transform(jnp.abs(slopes), jnp.abs(x_centre.T))[0]
-    magnitude += jnp.where(jnp.isfinite(intercepts), jnp.abs(intercepts), 0)
-    return Frame(
-        rows=rows.coordinates,
-        slopes=planes.coordinates,
-        intercepts=intercepts + shift,
-        row_error=jnp.where(rows_fit_better, rows.rest, rows.size),
-        plane_error=jnp.where(rows_fit_better, planes.size, planes.rest),
-        intercept_error=rounding * magnitude,
+    if dim <= MAX_RANK:
+        # Only rounding is lost, and |x E s| <= max |E| |x|_1 |s|_1.
+        rows, planes = (
+            [(points[:, k] - centres[side, 0, k]) * units[side, 0, k] for k in range(dim)]
+            for side, points in enumerate((x, slopes))
+        )
+        _, worst = extremes((lax.abs(lost) * (1 + rounding) + rounding * round_trip).reshape(1, -1))
+        row_error, plane_error = worst * total(map(lax.abs, rows)), total(map(lax.abs, planes))
+        rows, planes = _combine(rows, maps[0]), _combine(planes, maps[1])
+        terms = [slopes[:, k] * centres[0, 0, k] for k in range(dim)]
+        shift, magnitude = total(terms), total(map(lax.abs, terms))
+    else:
+        scaled = [(points - centres[side]) * units[side] for side, points in enumerate((x, slopes))]
+        row_error, plane_error = _projection_errors(
+            scaled[0], scaled[1], lost, round_trip, rounding
+        )
+        rows, planes = (list(_product(maps[side].T, scaled[side].T)) for side in (0, 1))
+        shift = _product(slopes, centres[0].T)[:, 0]
+        magnitude = _product(lax.abs(slopes), lax.abs(centres[0].T))[:, 0]
+    error = rounding * (magnitude + jnp.where(jnp.isfinite(intercepts), lax.abs(intercepts), 0))
+    low, high = intercepts + shift - error, intercepts + shift + error
+    return Frame(jnp.stack([*rows, row_error], 1), jnp.stack([*planes, plane_error, low, high], 1))
+
+
+def _balancing_maps(samples: Array) -> Array:
+    """The square-root method of balanced truncation."""
+    dim = samples.shape[-1]
+    covariances = _product(samples.mT, samples) / _SAMPLE_SIZE
+    identity = jnp.eye(dim, dtype=samples.dtype)[None]
+    traces = (covariances * identity).sum((1, 2), keepdims=True)
+    ridges = 1e-5 * traces + float(jnp.finfo(samples.dtype).tiny) ** 0.25
+    roots = lax.linalg.cholesky(covariances + ridges * identity, symmetrize_input=False)
+    left, weights, right = lax.linalg.svd(_product(roots[0].T, roots[1]))
+    directions = (jnp.stack([right.T, left]) * lax.rsqrt(weights)[None, None])[..., :MAX_RANK]
+    maps = _product(roots[::-1], directions)
+    # Any rotation of both is balanced too; this one stays near the data's own axes.
+    return _product(maps, left.T[None]) if dim <= MAX_RANK else maps
+
+
+def _projection_errors(
+    x: Array, slopes: Array, lost: Array, round_trip: Array, rounding: float
+) -> tuple[Array, Array]:
+    """Bounds on what one side's coordinates miss and on the other's length; the smaller pair."""
+
+    def lengths(points: Array, lost: Array, round_trip: Array) -> tuple[Array, Array]:
+        missed = jnp.linalg.norm(_product(points, lost), axis=1)
+        size = jnp.linalg.norm(_product(lax.abs(points), round_trip), axis=1) + missed
+        return size, missed + rounding * size
+
+    row_size, row_rest = lengths(x, lost, round_trip)
+    plane_size, plane_rest = lengths(slopes, lost.T, round_trip.T)
+    rows_fit_better = row_rest.sum() * plane_size.sum() < row_size.sum() * plane_rest.sum()
+    return (
+        jnp.where(rows_fit_better, row_rest, row_size),
+        jnp.where(rows_fit_better, plane_size, plane_rest),
     )
 
 
-def _balancing_maps(x: Array, slopes: Array) -> tuple[Array, Array]:
-    """The square-root method of balanced truncation."""
-    dim = x.shape[1]
-    if dim == 1:
-        return jnp.ones((1, 1), x.dtype), jnp.ones((1, 1), x.dtype)
-    x_root, slope_root = _covariance_root(x), _covariance_root(slopes)
-    left, weights, right = jnp.linalg.svd(_product(x_root.T, slope_root))
-    scaling = 1 / jnp.sqrt(weights[None, :MAX_RANK])
-    row_map = _product(slope_root, right.T[:, :MAX_RANK] * scaling)
-    slope_map = _product(x_root, left[:, :MAX_RANK] * scaling)
-    if dim <= MAX_RANK:
-        # Any rotation of both is balanced too; this one stays nearest to the data's own axes.
-        left, _, right = jnp.linalg.svd(row_map)
-        rotation = _product(left, right).T
-        row_map, slope_map = _product(row_map, rotation), _product(slope_map, rotation)
-    return row_map, slope_map
-
-
-def _covariance_root(points: Array) -> Array:
-    covariance = _product(points.T, points) / len(points)
-    ridge = 1e-5 * jnp.trace(covariance) + float(jnp.finfo(points.dtype).tiny) ** 0.25
-    return jnp.linalg.cholesky(covariance + ridge * jnp.eye(len(covariance), dtype=points.dtype))
-
-
-class _Projection(NamedTuple):
-    coordinates: Columns
-    size: Array  # at least the length of each point
-    rest: Array  # at least the length of what its coordinates miss
-
-
-def _project(points: Array, forward: Array, back: Array, rounding: float) -> _Projection:
-    coordinates = _transform(points, forward)
-    # A round trip of magnitudes bounds every term of every sum, so it bounds their rounding.
-    round_trip = _product(jnp.abs(forward), jnp.abs(back.T))
-    lost = jnp.eye(len(forward), dtype=points.dtype) - _product(forward, back.T)
-    missed = _image_lengths(points, lost)
-    size = _image_lengths(jnp.abs(points), round_trip) + missed
-    return _Projection(coordinates, size, missed + rounding * size)
-
-
-def _transform(points: Array, matrix: Array) -> Columns:
-    """`points @ matrix`, written out when narrow: XLA's CPU product is then ten times slower."""
-    if len(matrix) > MAX_RANK:
-        return list(_product(matrix.T, points.T))
-    columns = jnp.unstack(points, axis=1)
-    return [reduce(jnp.add, map(jnp.multiply, columns, weights)) for weights in matrix.T]
-
-
-def _image_lengths(points: Array, matrix: Array) -> Array:
-    if len(matrix) > MAX_RANK:
-        return jnp.linalg.norm(_product(points, matrix), axis=1)
-    return jnp.sqrt(reduce(jnp.add, map(jnp.square, _transform(points, matrix))))
+def _combine(columns: list[Array], matrix: Array) -> list[Array]:
+    return [total(map(jnp.multiply, columns, weights)) for weights in matrix.T]
 
 
 def _sample(points: Array) -> Array:
-    return points[:: ceil_div(len(points), _SAMPLE_SIZE) | 1]  # an odd step avoids a grid's period
+    step = len(points) // _SAMPLE_SIZE | 1  # an odd step avoids a grid's period
+    return take(points, lax.rem(step * lax.iota(jnp.int32, _SAMPLE_SIZE), jnp.int32(len(points))))
 
 
 def _product(a: Array, b: Array) -> Array:
-    return jnp.matmul(a, b, precision="highest")
+    """`a @ b`; when narrow, as a sum that fuses with its operands."""
+    if a.shape[-1] > MAX_RANK:
+        return jnp.matmul(a, b, precision="highest")
+    return (a[..., None] * b[..., None, :, :]).sum(-2)

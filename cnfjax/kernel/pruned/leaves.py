@@ -1,76 +1,56 @@
 """For each leaf of planes, a box around its slopes and a concave ceiling over its intercepts."""
 
-from functools import reduce
-from typing import NamedTuple
-
 import jax.numpy as jnp
-from jax import Array
+from jax import Array, lax
 
 from cnfjax.kernel import blocks
-from cnfjax.kernel.pruned.frame import Columns, Frame
+from cnfjax.kernel.pruned.frame import Frame
+from cnfjax.kernel.pruned.reductions import best_labels, extremes, take, total
 
 _FIT_SIZE = 32  # planes of a leaf to which the shape of its ceiling is fitted
 
 
-class Interval(NamedTuple):
-    centre: Array
-    half_width: Array
-
-
-class Leaves(NamedTuple):
-    """A plane whose slope is at the offset t from the centre of its leaf's box has an intercept of
-    at most `height + tilt . t - bend |t|^2 / 2`."""
-
-    box: list[Interval]
-    height: Array
-    tilt: Columns
-    bend: Array
-    inverse_bend: Array
-    error: Array  # the largest `plane_error`
-
-
-def enclose(members: Array) -> Interval:
-    low, high = members.min(1), members.max(1)
-    return Interval((low + high) / 2, (high - low) / 2)
-
-
-def enclose_leaves(frame: Frame, leaves: Array) -> tuple[Leaves, Array]:
+def enclose_leaves(frame: Frame, leaves: Array) -> tuple[Array, Array]:
     """The enclosures, and for each leaf a plane that stands high near its middle.
 
-    Least squares shapes the ceiling, which is then raised until it holds. So a poor fit is loose,
-    never wrong.
+    An enclosure is a column `(height, bend, error, *centre, *half_width, *tilt)`. A plane whose
+    slope is at the offset t from the centre of its leaf's box has an intercept of at most
+    `height + tilt . t - bend |t|^2 / 2`, and at most that error. Least squares shapes this ceiling,
+    which is then raised until it holds. So a poor fit is loose, never wrong.
     """
-    slopes = [column[leaves] for column in frame.slopes]
-    heights = (frame.intercepts + frame.intercept_error)[leaves]
-    box = [enclose(column) for column in slopes]
-    offsets = [column - side.centre[:, None] for column, side in zip(slopes, box, strict=True)]
-    dips = reduce(jnp.add, map(jnp.square, offsets)) / 2
-    size = reduce(jnp.add, (side.half_width for side in box))
-    *tilt, curve = _regress([*offsets, dips / size[:, None]], heights)
-    bend = jnp.where(curve < 0, -curve / size, 0)
+    rank, members = frame.rank, take(frame.planes, leaves)
+    low, high = extremes(members)
+    centre, half_width = ((low + high) / 2)[:, :rank], ((high - low) / 2)[:, :rank]
+    size = total(half_width.T)[:, None]
+    offsets = [members[..., k] - centre[:, k, None] for k in range(rank)]
+    dips, heights = total(offset * offset for offset in offsets) / 2, members[..., -1]
+    fit = _regress([*offsets, dips * (1 / size)], heights - high[:, -1:], size)
+    tilt, bend = fit[:, :-1], jnp.where(fit[:, -1:] < 0, -fit[:, -1:] / size, 0)
 
-    magnitude = bend * size**2
-    for offset, side, slant in zip(offsets, box, tilt, strict=True):
-        heights -= offset * slant[:, None]
-        magnitude += jnp.abs(slant) * side.half_width
-    rounding = 8 * float(jnp.finfo(heights.dtype).eps) * magnitude
-    height = (heights + bend[:, None] * dips).max(1) + rounding
-    error = frame.plane_error[leaves].max(1)
-    return Leaves(box, height, tilt, bend, 1 / bend, error), best_members(leaves, heights)
+    levelled = heights - total(offsets[k] * tilt[:, k, None] for k in range(rank))
+    magnitude = (bend * size**2)[:, 0] + total((lax.abs(tilt) * half_width).T)
+    height = extremes(levelled + bend * dips)[1] + 8 * float(jnp.finfo(size.dtype).eps) * magnitude
+    fields = [height[None], bend.T, high[None, :, rank], centre.T, half_width.T, tilt.T]
+    return jnp.concatenate(fields), best_labels(levelled, leaves)
 
 
-def best_members(cells: Array, scores: Array) -> Array:
-    return jnp.take_along_axis(cells, blocks.first_best(scores)[:, None], 1, mode="clip")[:, 0]
-
-
-def _regress(features: Columns, target: Array) -> Columns:
+def _regress(features: list[Array], target: Array, size: Array) -> Array:
     """Ridge coefficients for each leaf, from its planes that are on; zero where there are none."""
     step = blocks.ceil_div(target.shape[1], _FIT_SIZE)
-    variables = jnp.stack([column[:, ::step] for column in (*features, target)], axis=1)
-    live = jnp.isfinite(variables[:, -1:])
-    variables = jnp.where(live, variables - variables.mean(-1, keepdims=True, where=live), 0)
-    moments = jnp.einsum("lip,ljp->lij", variables, variables, precision="highest")
-    gram, products = moments[:, :-1, :-1], moments[:, :-1, -1:]
-    ridge = 1e-5 * jnp.trace(gram, axis1=1, axis2=2)[:, None, None]
-    fit = jnp.linalg.solve(gram + ridge * jnp.eye(len(features), dtype=gram.dtype)[None], products)
-    return list(jnp.where(jnp.isfinite(fit), fit, 0)[..., 0].T)
+    constant = jnp.broadcast_to(size, target.shape)
+    variables = jnp.stack([*features, constant, target], axis=1)
+    variables = jnp.where(jnp.isfinite(target)[:, None], variables, 0)
+    variables = lax.slice(variables, (0, 0, 0), variables.shape, (1, 1, step))
+    moments = jnp.einsum("lip,ljp->lij", variables, variables, precision="highest")[:, :-1]
+    identity = jnp.eye(len(features) + 1, len(features) + 2, dtype=moments.dtype)[None]
+
+    # Gauss-Jordan needs no pivoting here, and is two kernels where `solve` is a dozen.
+    def eliminate(k: Array, system: Array) -> Array:
+        row, column = (lax.dynamic_slice_in_dim(system, k, 1, axis) for axis in (1, 2))
+        row /= lax.dynamic_slice_in_dim(row, k, 1, 2)
+        is_pivot = lax.broadcasted_iota(k.dtype, system.shape, 1) == k
+        return jnp.where(is_pivot, row, system - column * row)
+
+    system = moments + 1e-5 * size[..., None] ** 2 * identity
+    fit = lax.fori_loop(jnp.uint32(0), jnp.uint32(len(features) + 1), eliminate, system)[:, :-1, -1]
+    return jnp.where(jnp.isfinite(fit), fit, 0)

@@ -7,23 +7,22 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from cnfjax.kernel.blocks import ceil_div
-from cnfjax.kernel.pruned.frame import Columns
+from cnfjax.kernel.pruned.reductions import extremes, take
 
 _KEY_BITS = 32
-_SAMPLE_SIZE = 128  # points of a node from which its widest axis is judged
+_SAMPLE_SIZE = 64  # points of a node from which its widest axis is judged
 
 
-def cells(points: Columns, size: int, levels: int) -> Array:
+def cells(points: Array, rank: int, size: int, levels: int) -> Array:
     """Indices shaped (cells, size). Every point appears; a few repeat to fill the cells.
 
-    Sorting is the cost, so each level cuts a node into several slabs along its widest axis.
+    The first `rank` columns are the coordinates. Sorting is the cost, so each level cuts a node
+    into several slabs along its widest axis.
     """
-    count = len(points[0])
-    fan_outs = _fan_outs(count, size, levels)
-    order = (jnp.arange(math.prod(fan_outs) * size, dtype=jnp.int32) % count)[None]
-    stacked = jnp.stack(points)
+    fan_outs = _fan_outs(len(points), size, levels)
+    order = lax.rem(lax.iota(jnp.int32, math.prod(fan_outs) * size), jnp.int32(len(points)))[None]
     for fan_out in fan_outs:
-        order = _sort_along_widest_axis(stacked, order).reshape(len(order) * fan_out, -1)
+        order = _sort_along_widest_axis(points, rank, order).reshape(len(order) * fan_out, -1)
     return order
 
 
@@ -38,21 +37,22 @@ def _fan_outs(count: int, size: int, levels: int) -> list[int]:
     return [slabs for slabs in min(enough, key=lambda f: (math.prod(f), f)) if slabs > 1]
 
 
-def _sort_along_widest_axis(points: Array, nodes: Array) -> Array:
-    length = nodes.shape[1]
-    sample = points.at[:, nodes[:, :: ceil_div(length, _SAMPLE_SIZE) | 1]].get(mode="clip")
-    centres = sample.mean(-1, keepdims=True)
-    spreads = jnp.abs(sample - centres).mean(-1, keepdims=True)
-    axis = lax.argmax(spreads, 0, jnp.int32)
-    centre = jnp.take_along_axis(centres, axis[None], 0, mode="clip")[0]
-    offset = points.at[axis, nodes].get(mode="clip") - centre
+def _sort_along_widest_axis(points: Array, rank: int, nodes: Array) -> Array:
+    step = ceil_div(nodes.shape[1], _SAMPLE_SIZE) | 1
+    low, high = extremes(take(points, lax.slice(nodes, (0, 0), nodes.shape, (1, step))))
+    widths, middles = (lax.split(a, [1] * a.shape[1], 1) for a in (high - low, (low + high) / 2))
+    axis, width, middle = jnp.zeros((len(nodes), 1), jnp.int32), widths[0], middles[0]
+    for k in range(1, rank):
+        is_wider = widths[k] > width
+        axis = lax.select(is_wider, lax.full_like(axis, k), axis)
+        width, middle = lax.max(widths[k], width), lax.select(is_wider, middles[k], middle)
+    offset = take(points.ravel(), nodes * points.shape[1] + axis) - middle
 
     # XLA sorts one integer key several times faster than it does an argsort, so a coarse
-    # coordinate is packed above each position. Squashing keeps outliers from using up its range.
-    position_bits = (length - 1).bit_length()
-    grid = 2 ** min(_KEY_BITS - position_bits, 22) - 1
-    squashed = 0.5 + 0.5 * offset / (jnp.abs(offset) + 2 * spreads.max(0))
+    # coordinate is packed above each index. Squashing keeps outliers from using up its range.
+    index_bits = (len(points) - 1).bit_length()
+    grid = 2 ** min(_KEY_BITS - index_bits, 22) - 1
+    squashed = 0.5 + 0.5 * offset / (lax.abs(offset) + 0.25 * width)
     coarse = (jnp.where(squashed > 0, squashed, 0) * grid).astype(jnp.uint32)
-    keys = lax.sort(coarse << position_bits | jnp.arange(length, dtype=jnp.uint32)[None])
-    positions = (keys & (2**position_bits - 1)).astype(jnp.int32)
-    return jnp.take_along_axis(nodes, positions, 1, mode="clip")
+    keys = lax.sort(coarse << index_bits | nodes.astype(jnp.uint32), is_stable=False)
+    return (keys & (2**index_bits - 1)).astype(jnp.int32)

@@ -1,125 +1,113 @@
-"""Scoring of each tile against its candidate leaves, a batch of tiles in step."""
+"""Scoring of tiles against their candidate leaves, a batch of words of candidates in step."""
 
 from functools import reduce
 from typing import NamedTuple
 
-import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
 from cnfjax.kernel import blocks
 from cnfjax.kernel.blocks import Winner
 from cnfjax.kernel.pruned.bounds import WORD_BITS
+from cnfjax.kernel.pruned.reductions import UNCHECKED, take
 
-# Each row keeps a running best in every vector lane. A block has one plane for each lane.
-_LANES = 16
-_BLOCKS_PER_STEP = 16
-_STEPS_PER_ROUND = 4  # finding the next candidates is slow, so it is done for several steps
-_BATCH_ROWS = 2048
+_BLOCK = 16  # planes in one step
+# By dimension. A larger batch wakes the threads less often, but more of its words run out early.
+_BATCH_ROWS = {1: 2**14, 2: 2**14, 3: 2**15, 4: 2**16, 5: 2**16, 6: 2**16}
+_PLACE_BITS = 26  # of a sort key, below the count of a word's clear bits
 
 
 class Plan(NamedTuple):
     tiles: Array  # row indices, (tiles, rows in a tile)
-    leaves: Array  # plane indices, (leaves, planes in a leaf); the latter is 16 times a power of 2
+    leaves: Array  # plane indices, (leaves, planes in a leaf); the latter is a multiple of 16
     candidates: Array  # see `candidate_leaves`
-    batches: Array  # tile indices, (batches, tiles in a batch)
-    counts: Array  # the most candidates of any tile, for each batch
 
     def share_scanned(self) -> Array:
-        return self.counts.mean() / len(self.leaves)
-
-
-def schedule(tiles: Array, leaves: Array, candidates: Array) -> Plan:
-    """Batch tiles that have about as many candidates, so that few wait for the others."""
-    counts = lax.population_count(candidates).sum(1, dtype=jnp.int32)
-    size = min(len(tiles), blocks.ceil_div(_BATCH_ROWS, tiles.shape[1]))
-    order = jnp.argsort(counts).astype(jnp.int32)
-    batches = jnp.concatenate([order[: -len(order) % size], order]).reshape(-1, size)
-    return Plan(tiles, leaves, candidates, batches, counts[batches].max(1))
+        counts = lax.population_count(self.candidates).astype(jnp.float32)
+        return counts.sum() / float(len(self.tiles) * len(self.leaves))
 
 
 def scan_candidates(x: Array, slopes: Array, intercepts: Array, locate: bool, plan: Plan) -> Winner:
     """Scores come from the caller's own numbers; the plan only chooses which to compute."""
-    indices = plan.leaves.reshape(-1, _LANES)
-    planes = (
-        jnp.column_stack([slopes, intercepts])[indices].swapaxes(1, 2).reshape(len(indices), -1)
+    (tile_count, tile_size), dim = plan.tiles.shape, x.shape[1]
+    blocks_per_leaf = plan.leaves.shape[1] // _BLOCK
+    # Of two tied planes in a block, the first is then the one with the lower index.
+    indices = (
+        lax.sort(plan.leaves.reshape(-1, _BLOCK)) if locate else plan.leaves.reshape(-1, _BLOCK)
     )
-    blocks_per_leaf = plan.leaves.shape[1] // _LANES
-    per_round = _STEPS_PER_ROUND * _BLOCKS_PER_STEP
+    planes = take(jnp.column_stack([slopes, intercepts]), indices).reshape(len(indices), -1)
 
-    def scan_batch(batch: tuple[Array, Array]) -> Winner:
-        tiles, count = batch
-        rows, words = x[plan.tiles[tiles]], plan.candidates[tiles]
-        totals = jnp.cumsum(lax.population_count(words).astype(jnp.int32), axis=1)
-        steps = -(-count * blocks_per_leaf // _BLOCKS_PER_STEP)
+    # Fullest first, so that the words of a batch take about as long, and empty ones come last.
+    words = plan.candidates.ravel()
+    keys = lax.population_count(~words) << _PLACE_BITS | lax.iota(jnp.uint32, len(words))
+    keys = lax.sort(keys, is_stable=False)
+    size = min(len(words), blocks.ceil_div(_BATCH_ROWS.get(dim, 2**13), tile_size))
 
-        def fold_round(number: Array, best: Winner) -> Winner:
-            ranks, parts = jnp.divmod(
-                number * per_round + jnp.arange(per_round, dtype=jnp.int32), blocks_per_leaf
-            )
-            leaves = jax.vmap(_set_bits, (0, 0, None))(words, totals, ranks[::blocks_per_leaf])
-            leaves = jnp.repeat(leaves, per_round // leaves.shape[1], axis=1)
-            chosen = jnp.minimum(leaves * blocks_per_leaf + parts[None], len(indices) - 1)
-            chosen = chosen.reshape(len(tiles), _STEPS_PER_ROUND, -1).swapaxes(0, 1)
+    def count_leaves(start: Array) -> Array:
+        clear_bits = lax.dynamic_index_in_dim(keys, start, keepdims=False) >> _PLACE_BITS
+        return jnp.where(start < len(words), WORD_BITS - clear_bits, 0)
 
-            def fold_step(step: Array, best: Winner) -> Winner:
-                scores = _scores(rows, _take(planes, chosen[step]))
-                return _fold(best, scores, _take(indices, chosen[step]))
+    def scan_batch(state: tuple[Array, Winner]) -> tuple[Array, Winner]:
+        start, found = state
+        places = lax.dynamic_slice_in_dim(keys, start, size) & (2**_PLACE_BITS - 1)
+        members = take(plan.tiles, lax.rem(places, jnp.uint32(tile_count)))
+        rows = take(x.ravel(), members[:, None] * dim + lax.iota(jnp.int32, dim)[None, :, None])
+        first_leaves = WORD_BITS * lax.div(places, jnp.uint32(tile_count))
 
-            remaining = jnp.minimum(_STEPS_PER_ROUND, steps - number * _STEPS_PER_ROUND)
-            return lax.fori_loop(jnp.int32(0), remaining, fold_step, best)
+        def fold_block(step: Array, state: tuple[Array, Winner]) -> tuple[Array, Winner]:
+            bits, best = state
+            # A word that has run out goes on with some other leaf, which does no harm.
+            leaves = first_leaves + lax.population_count(~bits & (bits - 1))
+            part = lax.rem(step, jnp.uint32(blocks_per_leaf))
+            chosen = jnp.minimum(leaves * blocks_per_leaf + part, len(indices) - 1)
+            best = _fold(best, _scores(rows, take(planes, chosen)), take(indices, chosen))
+            return jnp.where(part == blocks_per_leaf - 1, bits & (bits - 1), bits), best
 
-        nothing = blocks.no_winner((*rows.shape[:2], _LANES), x, locate)
-        rounds = -(-steps // _STEPS_PER_ROUND)
-        return _join_lanes(lax.fori_loop(jnp.int32(0), rounds, fold_round, nothing))
+        nothing = blocks.no_winner((size, tile_size), x, locate)
+        steps = count_leaves(start) * blocks_per_leaf
+        _, best = lax.fori_loop(jnp.uint32(0), steps, fold_block, (take(words, places), nothing))
+        return start + size, _merge(found, best, members)
 
-    found = lax.map(scan_batch, (plan.batches, plan.counts))
-    destinations = plan.tiles[plan.batches]
-    nothing = blocks.no_winner((len(x),), x, locate)
-    return jax.tree.map(lambda whole, part: whole.at[destinations].set(part), nothing, found)
-
-
-def _set_bits(words: Array, totals: Array, ranks: Array) -> Array:
-    """The places of the set bits of these ranks. Past the last, some leaf, which does no harm."""
-    word = jnp.searchsorted(totals[:-1], ranks, side="right", method="compare_all")
-    bits, from_top = _take(words, word), _take(totals, word) - ranks
-    bit = jnp.zeros_like(bits)
-    for stride in (16, 8, 4, 2, 1):
-        above = lax.population_count(bits >> (bit + stride)).astype(jnp.int32)
-        bit = jnp.where(above >= from_top, bit + stride, bit)
-    return word * WORD_BITS + bit.astype(jnp.int32)
-
-
-def _take(array: Array, places: Array) -> Array:
-    return array.at[places].get(mode="promise_in_bounds", wrap_negative_indices=False)
+    state = blocks.varying_like((jnp.uint32(0), blocks.no_winner((len(x),), x, locate)), x)
+    return lax.while_loop(lambda state: count_leaves(state[0]) > 0, scan_batch, state)[1]
 
 
 def _scores(rows: Array, planes: Array) -> list[Array]:
-    """For each block of a step, scores shaped (tiles, rows, lanes)."""
-    dim = rows.shape[-1]
-    planes = planes.reshape(len(planes), _BLOCKS_PER_STEP, dim + 1, _LANES)
+    """For each plane of a block, scores shaped (words, rows in a tile)."""
+    dim = rows.shape[1]
     if dim > blocks.MAX_UNROLLED_DIM:
-        products = jnp.einsum("trd,tbdl->trbl", rows, planes[:, :, :-1], precision="highest")
-        return list(jnp.unstack(products + planes[:, None, :, -1], axis=2))
-    columns = jnp.split(rows, dim, axis=-1)
+        planes = planes.reshape(len(planes), _BLOCK, dim + 1)
+        products = jnp.einsum("wdr,wpd->wpr", rows, planes[..., :-1], precision="highest")
+        return list(jnp.unstack(products + planes[..., -1:], axis=1))
+    columns, entries = jnp.unstack(rows, axis=1), lax.split(planes, [1] * planes.shape[1], axis=1)
     return [
-        blocks.unrolled_score(columns, jnp.split(block, dim + 1, axis=1))
-        for block in jnp.unstack(planes, axis=1)
+        blocks.unrolled_score(columns, entries[first : first + dim + 1])
+        for first in range(0, len(entries), dim + 1)
     ]
 
 
 def _fold(best: Winner, scores: list[Array], indices: Array) -> Winner:
-    value, plane = best
-    for score, index in zip(scores, jnp.split(indices, len(scores), axis=1), strict=True):
-        if plane is not None:
-            plane = jnp.where((score > value) | ((score == value) & (index < plane)), index, plane)
-        value = blocks.larger(score, value)
-    return Winner(value, plane)
+    """Take in a block, whose indices rise."""
+    if best.plane is None:
+        return Winner(
+            reduce(lambda top, score: blocks.larger(score, top), scores, best.value), None
+        )
+    first, *others = (jnp.broadcast_to(i, scores[0].shape) for i in jnp.split(indices, _BLOCK, 1))
+    top = scores[0]
+    for score, index in zip(scores[1:], others, strict=True):
+        first, top = lax.select(score > top, index, first), blocks.larger(score, top)
+    wins = (top > best.value) | ((top == best.value) & (first < best.plane))
+    return Winner(blocks.larger(top, best.value), lax.select(wins, first, best.plane))
 
 
-def _join_lanes(lanes: Winner) -> Winner:
-    value = reduce(blocks.larger, jnp.unstack(lanes.value, axis=-1))
-    if lanes.plane is None:
+def _merge(found: Winner, batch: Winner, rows: Array) -> Winner:
+    """Take in a batch, in which a row may come several times."""
+    value = found.value.at[rows].max(batch.value, **UNCHECKED)
+    if found.plane is None or batch.plane is None:
         return Winner(value, None)
-    tied = jnp.where(lanes.value == value[..., None], lanes.plane, jnp.iinfo(jnp.int32).max)
-    return Winner(value, reduce(jnp.minimum, jnp.unstack(tied, axis=-1)))
+    top, last = take(value, rows), jnp.iinfo(jnp.int32).max
+    kept = jnp.where(take(found.value, rows) < top, last, take(found.plane, rows))
+    added = jnp.where(batch.value < top, last, batch.plane)
+    return Winner(
+        value, found.plane.at[rows].set(kept, **UNCHECKED).at[rows].min(added, **UNCHECKED)
+    )
