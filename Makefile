@@ -26,6 +26,7 @@ benchmarks: $(VENV)/.benchmarks $(VENV)/.prices build/klax/.installed
 	$(BIN)/python -m benchmarks.dense
 	$(BIN)/python -m benchmarks.pruning
 	$(BIN)/python -m benchmarks.reconstruction
+	$(BIN)/python -m benchmarks.loops
 	$(BIN)/python -m benchmarks.regression
 	$(BIN)/python -m benchmarks.bounds
 	$(BIN)/python -m benchmarks.curves
@@ -39,12 +40,18 @@ build/klax/.installed:
 	build/klax/bin/python -m pip install -q klax
 	touch $@
 
-# Needs Linux, a CUDA toolkit in CUDA_HOME, and 400 MB for JAX's CUDA compiler; no GPU.
-gpu-compile: $(VENV)/.test
-	version=$$($(BIN)/python -c 'import jax; print(jax.__version__)') && \
-	$(BIN)/python -m pip install -q --no-deps --upgrade --target build/cuda \
-		jax-cuda13-pjrt==$$version jax-cuda13-plugin==$$version
-	PYTHONPATH=build/cuda $(BIN)/python -m benchmarks.gpu_compile
+# Needs Linux, a CUDA toolkit in CUDA_HOME, and 1 GB for each JAX with its CUDA compiler; no GPU.
+# The newest JAX needs Python 3.12 or later, and is held to the newest CUDA plug-in.
+gpu-compile: gpu-compile-oldest gpu-compile-newest
+
+gpu-compile-oldest: PLUGIN = ==$(shell sed -n 's/.*"jax>=\(.*\)",/\1/p' pyproject.toml)
+gpu-compile-%:
+	$(PYTHON) -c 'import sys; sys.exit("Pass PYTHON=python3.12 or later." if sys.version_info < (3, 12) else 0)'
+	$(PYTHON) -m venv build/$@
+	build/$@/bin/pip install -q --upgrade 'jax-cuda13-plugin$(PLUGIN)'
+	version=$$(build/$@/bin/pip freeze | sed -n 's/jax-cuda13-plugin==//p') && \
+	build/$@/bin/pip install -q -e . jax==$$version jaxlib==$$version
+	build/$@/bin/python -m benchmarks.gpu_compile
 
 $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)

@@ -7,7 +7,7 @@ import numpy as np
 from scipy.special import logsumexp, softmax
 
 from benchmarks import measure
-from cnfjax import max_affine
+from cnfjax import MaxAffine, apply, max_affine
 
 SIZE = 2**18
 
@@ -60,6 +60,11 @@ def huge_table(implementation):
     return seconds
 
 
+def first_call(implementation, dim):
+    table = jax.device_put(tangent_table(quadratic, "uniform", dim))
+    return measure.timed(partial(max_affine, *table, implementation=implementation))[1]
+
+
 def main():
     measure.print_machine()
     measure.print_header(
@@ -80,6 +85,17 @@ def main():
             compile_seconds, seconds["gradient"] / seconds["auto"],
             measure.check(name, results["auto"], *table),
         )  # fmt: skip
+
+    measure.print_header("d", "first call of dense, s", "of auto, s", "ratio")
+    for dim in (1, 2, 3, 4):
+        dense, auto = (measure.in_fresh_process(first_call, n, dim)[0] for n in ("dense", "auto"))
+        measure.print_row(dim, dense, auto, auto / dense)
+
+    measure.print_header("2^20 planes, d = 8, 1,000 rows", "compile, s")
+    x, *planes = measure.random_table(2**20, 8, rows=1000)
+    model = MaxAffine(*planes)
+    measure.print_row("jit(apply)(model, x)", measure.compiled(apply, model, x)[1])
+    measure.print_row("jit(model)(x)", measure.compiled(model, x)[1])
 
     measure.print_header("2^20 x 2^20, d = 2, value and gradient", "s", "peak GiB of the process")
     for implementation in ("auto", "dense"):

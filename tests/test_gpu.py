@@ -45,7 +45,6 @@ def test_the_reduction_across_ragged_blocks(monkeypatch):
     np.testing.assert_array_equal(index, scores(*table).argmax(1))
 
 
-@pytest.mark.slow
 @pytest.mark.skipif(not hasattr(plgpu, "InterpretGPUParams"), reason="this JAX cannot interpret it")
 @pytest.mark.parametrize("dim", [2, 11])
 def test_the_hopper_kernel_in_the_interpreter(monkeypatch, dim):

@@ -14,7 +14,14 @@ ROWS, PLANES = 1531, 2357
 needs_gpu = pytest.mark.skipif(jax.default_backend() != "gpu", reason="there is no GPU")
 
 
-@pytest.fixture(params=["dense", "pruned", "fused", pytest.param("gpu", marks=needs_gpu)])
+@pytest.fixture(
+    params=[
+        "dense",
+        pytest.param("pruned", marks=pytest.mark.slow),
+        "fused",
+        pytest.param("gpu", marks=needs_gpu),
+    ]
+)
 def implementation(request, monkeypatch):
     """A GPU's reduction gets a name of its own, so that it runs on any device and any table."""
     monkeypatch.setitem(api._SEARCHES, "fused", fused.search)
@@ -202,6 +209,12 @@ def test_second_derivatives_and_scan():
         )[0]
 
     np.testing.assert_allclose(jax.jacrev(iterate)(jnp.ones(2)), [[4, 2], [1, 5]])
+
+
+@pytest.mark.parametrize("x", [[3_000_000_000], np.int64([3e9]), np.uint64([2**63 + 2**40])])
+def test_large_integers_do_not_wrap(x):
+    assert max_affine(x, [[1], [-1]], [0, 0]) == float(x[0])
+    assert max_affine([1], [x], x) == 2 * float(x[0])
 
 
 def test_batch_axes_and_input_types():

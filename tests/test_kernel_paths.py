@@ -30,7 +30,7 @@ def test_the_accelerators_dense_path_on_small_tiles():
     assert_is_maximum(table, *map(np.asarray, found))
 
 
-@pytest.mark.parametrize("dim", [2, 7])
+@pytest.mark.parametrize("dim", [2, *(pytest.param(d, marks=pytest.mark.slow) for d in (4, 7))])
 def test_pruning_loses_nothing_when_it_skips_most_of_the_table(monkeypatch, dim):
     """Tiny cells do to a small table what the usual ones do to a large one."""
     monkeypatch.setattr(pruned, "layout", lambda *sizes: pruned.Layout(4, 16, 4, 2))
@@ -57,6 +57,7 @@ def test_pruning_loses_nothing_when_it_skips_most_of_the_table(monkeypatch, dim)
     assert share < 0.2
 
 
+@pytest.mark.slow
 def test_pruned_with_the_large_cells_of_huge_tables(monkeypatch):
     monkeypatch.setattr(pruned, "_MAX_PAIRS", 1)
     table = make_table("tangents", np.random.default_rng(0), 1, 5_000, 9_000)
@@ -83,6 +84,7 @@ def test_no_transformation_holds_the_table(dim):
         assert memory.temp_size_in_bytes < 4 * size * size / 256
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("dim", [2, 32])
 def test_most_of_a_stretched_or_embedded_table_is_pruned(dim):
     rng = np.random.default_rng(0)
@@ -101,6 +103,7 @@ def test_auto_plans_only_where_it_can_pay():
 
 
 @on_cpu
+@pytest.mark.slow
 def test_auto_follows_the_data(monkeypatch):
     monkeypatch.setattr(auto, "worth_planning", lambda *sizes: True)
     scan, taken = pruned.scan_candidates, []

@@ -101,6 +101,7 @@ def test_sharded_operands_stay_where_they_are(kind):
     assert collectives(lambda p, x, y: from_directions(p, x, y, mesh=mesh)) == ["all-reduce"]
 
 
+@pytest.mark.slow
 def test_models_and_drivers():
     mesh, x = mesh_of("both", AxisType.Explicit), np.random.default_rng(0).normal(size=(30, 3))
     alone, shared = (
@@ -144,6 +145,7 @@ print("agreed on", jax.process_count())
 """
 
 
+@pytest.mark.slow
 def test_two_processes(request):
     with socket.create_server(("127.0.0.1", 0)) as probe:
         address = f"127.0.0.1:{probe.getsockname()[1]}"

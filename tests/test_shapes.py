@@ -109,7 +109,7 @@ def test_the_range_of_a_slope_is_exact(core):
     np.testing.assert_allclose(ranges, [slopes.min(0), slopes.max(0)], rtol=1e-4, atol=1e-4)
 
 
-@pytest.mark.filterwarnings("ignore:The data does not look")
+@pytest.mark.filterwarnings("ignore:The data does not look", "ignore:The data contradicts")
 @pytest.mark.parametrize(("x", "sign", "scale"), [(X, 1, 1), (X, -1, 9), (SIMPLEX, 1, 1)])
 @pytest.mark.slow
 def test_fit_keeps_a_box_and_a_ball_whatever_the_data(x, sign, scale):

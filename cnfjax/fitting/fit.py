@@ -107,7 +107,7 @@ def fit(
     rng = _generator(key)
     dtype = np.dtype(jnp.result_type(float))
     samples = read_samples(x, y, gradients, weights, concave=concave, dtype=dtype, space=space)
-    shape = read_shape(samples.space, lipschitz, monotone, slope_bounds, concave)
+    shape = read_shape(samples.space, lipschitz, monotone, slope_bounds, concave, samples.x.columns)
     samples, shape = confine(samples, shape, alpha)
     standard, track = standardise(samples, shape), tracker(progress)
     warn_if_independent(samples)
@@ -128,8 +128,7 @@ def fit(
         trained = workshop.ensemble()
 
     model, bound = _in_user_coordinates(trained.core, samples, standard, shape)
-    predicted = Tables("auto", track).values(model, samples.elements)
-    residuals = samples.values - samples.sign * (predicted - samples.offset)
+    residuals = samples.residuals(model, Tables("auto", track))
     warn_if_bent_wrongly(samples, standard, residuals)
     report = _report(workshop, trained, model, bound, residuals)
     # Training that was cut short misses trends under any shape.

@@ -11,7 +11,8 @@ from cnfjax.models.cnf import CNF
 from cnfjax.models.functional import Functional
 from cnfjax.models.max_affine import MaxAffine
 from cnfjax.models.params import Params, Units, constrain, unconstrain
-from cnfjax.models.parts import unwrap
+from cnfjax.models.parts import Parts, unwrap
+from cnfjax.spaces import Euclidean
 
 
 def to_cnf(model: Model) -> Model:
@@ -57,6 +58,8 @@ def to_params(model: Model) -> Params:
     if isinstance(model, Params):
         return model
     parts = unwrap(model)
+    if isinstance(model, Functional) and isinstance(parts.core, MaxAffine):
+        parts = _around_its_planes(parts)
     core = jax.tree.map(lambda leaf: jnp.asarray(leaf, parts.dtype), parts.trainable().core)
     if not isinstance(model, Functional):
         if isinstance(core, CNF) and core.basis is None:
@@ -76,6 +79,18 @@ def to_params(model: Model) -> Params:
     )
     standard = unconstrain(core._changed(Change(lambda slopes: slopes * factors, 1 / gain)))
     return Params(standard.unconstrained, units)
+
+
+def _around_its_planes(parts: Parts) -> Parts:
+    """Move an origin of zero to where the planes come nearest to meeting, which suits training."""
+    if parts.basis is not None or parts.origin.all() or not isinstance(parts.space, Euclidean):
+        return parts
+    slopes, intercepts = map(np.asarray, (parts.core.slopes, parts.core.intercepts))  # type: ignore[attr-defined]
+    slopes = (slopes - slopes.mean(0)) * (parts.origin == 0)
+    sizes = np.abs(slopes).max(0) + 1e-300
+    shift = np.linalg.lstsq(slopes / sizes, intercepts.mean() - intercepts, 1e-4)[0] / sizes
+    shift = shift.astype(parts.dtype).astype(float) * (parts.origin == 0)
+    return parts.changed(lambda p: p, shift=shift)._replace(origin=parts.origin + shift)
 
 
 def natural_units(core: Core) -> tuple[np.ndarray, float]:
