@@ -96,6 +96,8 @@ def main():
     model = MaxAffine(*planes)
     measure.print_row("jit(apply)(model, x)", measure.compiled(apply, model, x)[1])
     measure.print_row("jit(model)(x)", measure.compiled(model, x)[1])
+    lookup = measure.compiled(lambda j: model.slopes[j, 0] + model.intercepts[j], 0)
+    measure.print_row("one look-up in the same constants", lookup[1])
 
     measure.print_header("2^20 x 2^20, d = 2, value and gradient", "s", "peak GiB of the process")
     for implementation in ("auto", "dense"):

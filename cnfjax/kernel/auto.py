@@ -9,7 +9,7 @@ from cnfjax.batches import count_rows
 from cnfjax.kernel import dense, gpu, pruned, sharded
 from cnfjax.kernel.blocks import Winner
 
-# A score costs about three times as much in the pruned scan as in the dense one.
+# A score costs up to three times as much in the pruned scan as in the dense one.
 _MAX_SHARE_SCANNED = 0.3
 # On a smaller table, the tensor-core kernel saves too little to repay its compile time.
 _MIN_TENSOR_CORE_TABLE = 2**28
@@ -36,15 +36,15 @@ def _try_pruning(x: Array, slopes: Array, intercepts: Array, locate: bool) -> Wi
 
 
 def worth_planning(rows: int, planes: int, dim: int, itemsize: int) -> bool:
-    """Whether pruning can repay its compile time in a few calls, and costs little if it fails.
+    """Whether pruning can repay its compile time within two calls, and costs little if it fails.
 
     The estimates are nanoseconds on two AVX2 cores; only their ratios matter.
     """
     tile_size, leaf_size, tile_levels, leaf_levels = pruned.layout(rows, planes, dim)
     rank = min(dim, pruned.MAX_RANK)
     scanning = rows * planes * 0.015 * (dim + 1) * itemsize / 4
-    compiling = (3 + 0.9 * rank) * 1e9
+    compiling = (1 + 0.9 * rank) * 1e9
     ordering = 70 * (rows * tile_levels + planes * leaf_levels)
     mapping = (rows + planes) * (10 * dim + 0.06 * dim**2)
     bounding = rows * planes / (tile_size * leaf_size) * 0.5 * rank
-    return 2 * scanning >= compiling and mapping + ordering + bounding <= 0.12 * scanning
+    return 1.5 * scanning >= compiling and mapping + ordering + bounding <= 0.12 * scanning
