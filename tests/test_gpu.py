@@ -30,7 +30,7 @@ def test_every_tiling(dim):
 def test_buffers_are_refilled_in_step(dim):
     """Each program makes many copies, and a race between them would change a winner."""
     x, *planes = benchmark.tied_table(20_000, dim, np.float32)
-    value, index = search((np.tile(x[:1000], (200, 1)), *planes), "auto")
+    value, index = search((np.tile(x[:1000], (200, 1)), *planes), "gpu")
     exact = scores(x[:1000], *planes)
     np.testing.assert_array_equal(value, np.tile(exact.max(1), 200))
     np.testing.assert_array_equal(index, np.tile(exact.argmax(1), 200))
@@ -51,7 +51,7 @@ def test_the_hopper_kernel_in_the_interpreter(monkeypatch, dim):
     monkeypatch.setattr(hopper, "_MIN_PROGRAMS", 1)
     monkeypatch.setattr(hopper, "tiling_for", lambda dim: hopper.Tiling(64, 16, 2, 2, 2))
     table = make_table("far below", np.random.default_rng(0), dim, 70, 90)
-    with plgpu.force_gpu_interpret_mode():
+    with plgpu.force_gpu_interpret_mode(plgpu.InterpretGPUParams(detect_races=True)):
         found = jax.jit(partial(hopper.search, locate=True))(*table)
     assert_is_maximum(table, *map(np.asarray, found))
 
@@ -67,10 +67,11 @@ def test_the_three_parts_add_up_exactly():
 @pytest.mark.parametrize(
     ("implementation", "is_hopper", "dim", "dtype", "expected"),
     [
-        ("auto", True, 2, "float32", "tensor cores"),
+        ("gpu", True, 2, "float32", "tensor cores"),
+        ("auto", True, 2, "float32", "reduction"),
         ("gpu", True, 128, "float32", "tensor cores"),
         ("gpu", True, 129, "float32", "products"),
-        ("auto", True, 2, "float64", "reduction"),
+        ("gpu", True, 2, "float64", "reduction"),
         ("dense", True, 3, "float32", "reduction"),
         ("gpu", False, 4, "float32", "reduction"),
         ("auto", False, 32, "float32", "products"),

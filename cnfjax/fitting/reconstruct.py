@@ -61,7 +61,7 @@ def reconstruct(
         slope_bounds: `(low, high)` for the partial derivatives; each one number, one for each
             entry, or None.
         concave: Reconstruct a concave function.
-        implementation: See `max_affine`. The work is in float64, which rules out `"gpu"`.
+        implementation: See `max_affine`. The work is in float64.
         mesh: See `max_affine`. With `gradients`, the tables that it splits are most of the work.
         progress: Show a bar on standard error for stages that take over a second.
 

@@ -43,8 +43,8 @@ def max_affine(
         slopes: Shaped `(K, d)`.
         intercepts: Shaped `(K,)`.
         implementation: `"dense"` scores every pair. `"pruned"` skips the planes that provably
-            lose. `"gpu"` is a fused float32 kernel for NVIDIA GPUs. `"auto"` chooses; an explicit
-            choice never falls back.
+            lose. `"gpu"` needs a GPU, and uses a kernel on tensor cores where the card and the
+            table allow it. `"auto"` chooses.
         mesh: Devices to share the table. An axis named `"planes"` splits the planes, and all
             others split the rows. Each device runs `implementation` on its block.
 

@@ -6,20 +6,15 @@ import jax
 from jax import Array, lax
 
 from cnfjax.batches import count_rows
-from cnfjax.kernel import dense, gpu, pruned, sharded
+from cnfjax.kernel import dense, pruned, sharded
 from cnfjax.kernel.blocks import Winner
 
 # A score costs up to three times as much in the pruned scan as in the dense one.
 _MAX_SHARE_SCANNED = 0.3
-# On a smaller table, the tensor-core kernel saves too little to repay its compile time.
-_MIN_TENSOR_CORE_TABLE = 2**28
 
 
 def search(x: Array, slopes: Array, intercepts: Array, locate: bool) -> Winner:
     rows, (planes, dim) = count_rows(x), slopes.shape
-    if rows * planes >= _MIN_TENSOR_CORE_TABLE and gpu.suits_tensor_cores(x):
-        on_gpu, elsewhere = (partial(path.search, locate=locate) for path in (gpu, dense))
-        return lax.platform_dependent(x, slopes, intercepts, cuda=on_gpu, default=elsewhere)
     can_plan = jax.default_backend() == "cpu" and not jax.export.is_symbolic_dim(x.shape[0])
     if not (can_plan and worth_planning(rows, planes, dim, x.itemsize)):
         return dense.search(x, slopes, intercepts, locate)

@@ -26,7 +26,7 @@ class Layout(NamedTuple):
 _LAYOUTS = {
     1: Layout(256, 256, 1, 1),
     2: Layout(64, 256, 2, 2),
-    3: Layout(64, 128, 6, 3),
+    3: Layout(32, 128, 6, 3),
     4: Layout(32, 128, 8, 4),
     5: Layout(32, 128, 10, 5),
     6: Layout(64, 128, 6, 6),

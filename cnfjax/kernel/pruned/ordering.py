@@ -54,5 +54,5 @@ def _sort_along_widest_axis(points: Array, rank: int, nodes: Array) -> Array:
     grid = 2 ** min(_KEY_BITS - index_bits, 22) - 1
     squashed = 0.5 + 0.5 * offset / (lax.abs(offset) + 0.25 * width)
     coarse = (jnp.where(squashed > 0, squashed, 0) * grid).astype(jnp.uint32)
-    keys = lax.sort(coarse << index_bits | nodes.astype(jnp.uint32), is_stable=False)
+    keys = lax.sort(coarse << index_bits | nodes.astype(jnp.uint32))
     return (keys & (2**index_bits - 1)).astype(jnp.int32)

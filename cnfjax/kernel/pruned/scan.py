@@ -13,7 +13,7 @@ from cnfjax.kernel.pruned.reductions import UNCHECKED, take
 
 _BLOCK = 16  # planes in one step
 # By dimension. A larger batch wakes the threads less often, but more of its words run out early.
-_BATCH_ROWS = {1: 2**14, 2: 2**14, 3: 2**15, 4: 2**16, 5: 2**16, 6: 2**16}
+_BATCH_ROWS = {1: 2**14, 2: 2**14, 3: 2**16, 4: 2**16, 5: 2**16, 6: 2**16}
 _PLACE_BITS = 26  # of a sort key, below the count of a word's clear bits
 
 
@@ -40,7 +40,7 @@ def scan_candidates(x: Array, slopes: Array, intercepts: Array, locate: bool, pl
     # Fullest first, so that the words of a batch take about as long, and empty ones come last.
     words = plan.candidates.ravel()
     keys = lax.population_count(~words) << _PLACE_BITS | lax.iota(jnp.uint32, len(words))
-    keys = lax.sort(keys, is_stable=False)
+    keys = lax.sort(keys)
     size = min(len(words), blocks.ceil_div(_BATCH_ROWS.get(dim, 2**13), tile_size))
 
     def count_leaves(start: Array) -> Array:
