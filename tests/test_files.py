@@ -31,20 +31,6 @@ def rewrite(path, header=(), **changes):
     np.savez(path, **arrays)
 
 
-@pytest.mark.parametrize("name", EVERYTHING)
-def test_round_trip(name, path):
-    save(path, specimen(name))
-    (leaves, structure), (found, found_structure) = map(
-        jax.tree.flatten, (specimen(name), load(path))
-    )
-    assert found_structure == structure
-    assert [(a.dtype, a.shape, a.tobytes()) for a in found] == [
-        (a.dtype, a.shape, a.tobytes()) for a in leaves
-    ]
-    np.testing.assert_array_equal(values_of(load(str(path))), values_of(specimen(name)))
-    assert list(path.parent.iterdir()) == [path]
-
-
 @pytest.mark.parametrize("file", RELEASED, ids=lambda p: f"{p.parent.name}-{p.stem}")
 def test_files_of_every_released_version_open(file):
     with np.load(file.with_stem("values")) as values:

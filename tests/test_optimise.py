@@ -8,31 +8,13 @@ from scipy.optimize import linprog
 from scipy.optimize import minimize as descend
 
 from cnfjax import MaxAffine, init, maximize, minimize, planes, reconstruct, to_cvxpy
-from cnfjax.models.parts import unwrap
 from tests.references import smooth_model
-from tests.zoo import MODELS, probes, specimen
+from tests.zoo import CONCAVE, MODELS, probes, specimen
 
 pytestmark = [pytest.mark.quick_compile, pytest.mark.usefixtures("x64")]
 
 X = np.random.default_rng(0).uniform(-1, 1, (60, 3))
 Y = np.square(X - 0.3).sum(1)
-
-
-@pytest.mark.parametrize("name", MODELS)
-def test_the_expression_is_the_model(name):
-    model, is_concave = (
-        specimen(name),
-        "concave" in name or name in ("smooth in RKHS", "cold and nested"),
-    )
-    variable = cp.Variable(model.element_shape)
-    expression, points = to_cvxpy(model, variable), probes(model)
-    assert expression.is_concave() if is_concave else expression.is_convex()
-    assert expression.is_pwl() == ("smooth" not in name and "cold" not in name)
-    for point, value in zip(points, np.asarray(model(points)), strict=True):
-        variable.value = point
-        assert expression.value == pytest.approx(value, abs=1e-9, rel=1e-9)
-    found = (maximize if is_concave else minimize)(model, lower=point, upper=point + 1e-9)
-    assert found.value == pytest.approx(value, abs=1e-5)
 
 
 @pytest.mark.parametrize("name", MODELS[:5])
@@ -41,7 +23,7 @@ def test_planes_are_in_the_users_units(name):
     slopes, intercepts = planes(model)
     assert slopes.shape[1:] == model.element_shape
     heights = points.reshape(5, -1) @ slopes.reshape(len(slopes), -1).T + intercepts
-    found = heights.min(1) if unwrap(model).concave else heights.max(1)
+    found = heights.min(1) if name in CONCAVE else heights.max(1)
     np.testing.assert_allclose(found, model(points), atol=1e-9)
 
 

@@ -60,6 +60,8 @@ _OTHERS = {
     )[0],
 }
 MODELS, EVERYTHING = list(_MODELS), [*_MODELS, *_OTHERS]
+CONCAVE = {"concave fields", "smooth in RKHS", "cold and nested"}
+CURVED = {"smooth in RKHS", "cold and nested", "trainable smooth"}
 
 
 @functools.cache
