@@ -8,7 +8,7 @@ import optax
 import cnfjax
 from benchmarks import measure, targets
 from benchmarks.training import train
-from cnfjax.certify import climbing, sampling
+from cnfjax.certify import ascent, sampling
 
 KEY = jax.random.key(0)
 OPTIMIZER = optax.adam(optax.cosine_decay_schedule(0.01, 3000))
@@ -51,7 +51,7 @@ def bare_evaluations(params, points, chords):
         return value + slopes.sum()
 
     values = jax.lax.map(lambda shift: params(for_values + shift).sum(), jnp.linspace(0, 1, blocks))
-    return values.sum() + jax.lax.map(gradient, jnp.linspace(0, 1, climbing.MOVES)).sum()
+    return values.sum() + jax.lax.map(gradient, jnp.linspace(0, 1, ascent.MOVES)).sum()
 
 
 def audits():

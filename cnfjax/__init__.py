@@ -10,17 +10,15 @@ from cnfjax.certify.jensen import jensen_gap
 from cnfjax.certify.steepest import lipschitz_lower_bound
 from cnfjax.data.weights import from_weights
 from cnfjax.fitting.fit import fit
+from cnfjax.fitting.fit.report import FitReport
 from cnfjax.fitting.nets import ball_net, box_net, simplex_net
-from cnfjax.fitting.recipe import Recipe, uniform_recipe
+from cnfjax.fitting.nets.recipe import Recipe, uniform_recipe
 from cnfjax.fitting.reconstruct import reconstruct
+from cnfjax.fitting.reconstruct.report import ReconstructionReport
 from cnfjax.fitting.refine import refine
+from cnfjax.fitting.refine.report import RefinementReport
 from cnfjax.fitting.regress import regress
-from cnfjax.fitting.report import (
-    FitReport,
-    ReconstructionReport,
-    RefinementReport,
-    RegressionReport,
-)
+from cnfjax.fitting.regress.report import RegressionReport
 from cnfjax.interop.expressions import planes, to_cvxpy
 from cnfjax.interop.files import load, save
 from cnfjax.interop.optimum import Optimum, maximize, minimize

@@ -14,9 +14,9 @@ from numpy.typing import ArrayLike
 from cnfjax.arguments import column_names, finite_array, for_each_entry, in_column_order
 from cnfjax.arrays import Floats, Indices
 from cnfjax.certify.bounds import bounds
-from cnfjax.fitting.report import FitReport
+from cnfjax.fitting.fit.report import FitReport
+from cnfjax.host.kernel import Tables
 from cnfjax.host.progress import tracker
-from cnfjax.host.tables import Tables
 from cnfjax.interop.expressions import planes
 from cnfjax.models import Model
 from cnfjax.models.base import require_model

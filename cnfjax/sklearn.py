@@ -11,13 +11,13 @@ from sklearn.utils.validation import check_is_fitted, check_random_state, valida
 
 from cnfjax.arguments import column_names, in_column_order, real_array
 from cnfjax.arrays import Floats
+from cnfjax.data.constraints import SlopeBounds
 from cnfjax.data.reading import read_weights
-from cnfjax.data.shapes import SlopeBounds
 from cnfjax.fitting.fit import fit
 from cnfjax.fitting.reconstruct import reconstruct
 from cnfjax.fitting.regress import regress
+from cnfjax.host.kernel import Tables
 from cnfjax.host.progress import tracker
-from cnfjax.host.tables import Tables
 from cnfjax.models.inputs import difference
 from cnfjax.spaces import Space
 

@@ -24,10 +24,10 @@ from cnfjax import (
     spaces,
 )
 from cnfjax.data import whitening
+from cnfjax.data.constraints import Shape
 from cnfjax.data.reading import read_samples
-from cnfjax.data.shapes import Shape
 from cnfjax.data.standard import standardise
-from cnfjax.host import tables
+from cnfjax.host import kernel as host_kernel
 from cnfjax.solvers import nonnegative
 from tests.references import relative_rmse
 
@@ -428,7 +428,7 @@ def test_no_driver_compiles_for_a_new_number_of_rows(caplog):
 
 
 def test_large_tables_are_padded_to_sizes_that_they_share(caplog, monkeypatch):
-    monkeypatch.setattr(tables, "_SMALL_TABLE", 2**23)
+    monkeypatch.setattr(host_kernel, "_SMALL_TABLE", 2**23)
     x = np.linspace(-1, 1, 5000)
     reconstruct(x, x**2, gradients=2 * x)
     with jax.log_compiles():

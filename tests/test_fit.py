@@ -12,7 +12,7 @@ import pytest
 from hypothesis import given, settings
 
 from cnfjax import CNF, MaxAffine, fit, init, lipschitz_bound, to_params
-from cnfjax.fitting.training import run
+from cnfjax.fitting.fit import run
 from tests.references import (
     assert_convex,
     bowl,

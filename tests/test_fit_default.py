@@ -6,7 +6,7 @@ import optax
 import pytest
 
 from cnfjax import apply, audit, fit, to_params
-from cnfjax.fitting.training import polish
+from cnfjax.fitting.fit import polish
 from tests.references import assert_convex, bowl, bowl_gradient, relative_rmse, smooth_model, train
 
 X, QUERIES = np.random.default_rng(0).uniform(-1, 1, (2, 300, 3))

@@ -7,7 +7,7 @@ import pytest
 from matplotlib.figure import Figure
 
 import cnfjax
-from cnfjax.fitting.report import History
+from cnfjax.fitting.fit.report import History
 from tests.zoo import specimen
 
 pytestmark = pytest.mark.quick_compile

@@ -12,9 +12,10 @@ from hypothesis import strategies as st
 from scipy.optimize import LinearConstraint, milp
 
 from cnfjax import ball_net, lipschitz_bound, reconstruct
-from cnfjax.fitting import gradients as spline
-from cnfjax.fitting import thinning
-from cnfjax.host import progress, tables
+from cnfjax.fitting.interpolation import gradients as spline
+from cnfjax.fitting.reconstruct import thinning
+from cnfjax.host import kernel as host_kernel
+from cnfjax.host import progress
 from tests.references import random_convex, relative_rmse, seeds
 
 COUNT = 60
@@ -172,7 +173,7 @@ def test_tolerance_is_met_with_as_few_planes_as_an_integer_program_finds(seed):
 
 def test_tolerance_on_more_samples_than_one_table_takes(monkeypatch):
     monkeypatch.setattr(thinning, "_MAX_SAMPLES", 400)
-    monkeypatch.setattr(tables, "_ROWS_PER_CALL", 1100)
+    monkeypatch.setattr(host_kernel, "_ROWS_PER_CALL", 1100)
     x = np.linspace(-1, 1, 3001)
     model, report = reconstruct(x, -(x**2), gradients=-2 * x, tolerance=1e-3, concave=True)
     assert np.abs(np.asarray(model(x)) + x**2).max() <= 1e-3

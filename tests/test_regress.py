@@ -9,7 +9,7 @@ from hypothesis import given, settings
 
 from benchmarks.programs import convex_regression
 from cnfjax import regress
-from cnfjax.fitting import heights
+from cnfjax.fitting.regress import values as fitted_values
 from tests.references import assert_convex, random_convex, relative_rmse, seeds
 
 pytestmark = [pytest.mark.quick_compile, pytest.mark.usefixtures("x64")]
@@ -83,7 +83,7 @@ def test_data_that_bends_the_wrong_way_gets_the_best_line(clustered):
 @pytest.mark.parametrize("loss", ["squared", "quantile"])
 def test_an_early_stop_is_announced_and_its_gap_is_true(monkeypatch, loss, iterations):
     options, function = LOSSES[loss]
-    monkeypatch.setattr(heights, "_MAX_ITERATIONS", iterations)
+    monkeypatch.setattr(fitted_values, "_MAX_ITERATIONS", iterations)
     with pytest.warns(UserWarning, match="stopped at a relative gap"):
         model, report = regress(X, Y, **options)
     assert not report.converged

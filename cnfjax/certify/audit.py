@@ -11,10 +11,10 @@ from jax import Array, lax
 from jax.typing import ArrayLike
 
 from cnfjax.arguments import finite_array, in_column_order, positive_integer, positive_number
-from cnfjax.certify.climbing import climb
+from cnfjax.certify.ascent import climb
+from cnfjax.certify.audit_problem import subject_of
 from cnfjax.certify.jensen import Function, columns_of, require_callable
 from cnfjax.certify.sampling import CHORDS_PER_BLOCK, survey
-from cnfjax.certify.subject import subject_of
 from cnfjax.kernel import as_floats
 from cnfjax.models import Model
 from cnfjax.spaces import Space

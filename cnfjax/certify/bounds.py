@@ -11,8 +11,8 @@ from cnfjax.certify.interpolants import Interpolants
 from cnfjax.data.numbers import read_numbers
 from cnfjax.data.reading import read_samples
 from cnfjax.data.samples import Samples, warn_if_repair_is_large
+from cnfjax.host.kernel import Tables
 from cnfjax.host.progress import tracker
-from cnfjax.host.tables import Tables
 from cnfjax.spaces import Space
 from cnfjax.spaces.base import batch_shape
 

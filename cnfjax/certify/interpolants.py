@@ -10,13 +10,13 @@ from typing import NamedTuple
 import numpy as np
 
 from cnfjax.arrays import Floats, Indices
-from cnfjax.data import refusals
+from cnfjax.data import contradictions
+from cnfjax.data.constraints import Shape
 from cnfjax.data.dependence import MAX_ROUNDING_SHARE
 from cnfjax.data.exact import as_repair, check_repeated_points, check_slopes, overshoots
 from cnfjax.data.samples import Samples
-from cnfjax.data.shapes import Shape
 from cnfjax.data.subspace import axes_within, rounding_across
-from cnfjax.host.tables import Tables
+from cnfjax.host.kernel import Tables
 from cnfjax.solvers.combination import Combination, Table, lowest_combination
 from cnfjax.solvers.subgradient import Projection
 
@@ -192,10 +192,10 @@ class Interpolants:
             kept = found.weights[worst] > 1e-9
             proof = worst, Projection(None, found.rows[worst, kept], found.weights[worst, kept])
             if distances[worst] <= blur:
-                raise refusals.no_subgradient(samples, *proof)
+                raise contradictions.no_subgradient(samples, *proof)
             lipschitz += gaps[worst] / distances[worst]
         if proof is not None:
-            raise refusals.too_steep(samples, *proof, self.lipschitz, lipschitz)
+            raise contradictions.too_steep(samples, *proof, self.lipschitz, lipschitz)
         return found.slopes, gaps.max() + self.slack
 
     def _check_gradients(self, partials: Floats) -> float:
@@ -205,7 +205,7 @@ class Interpolants:
         check_slopes("gradients", partials, samples.gradient_step, samples.rows, samples, ball)
         gaps, crossed = overshoots(samples, self.tables, gradients, np.arange(len(gradients)))
         if gaps[owner := int(gaps.argmax())] > samples.data_rounding(gradients) + self.slack:
-            raise refusals.crossing_tangent(samples, owner, crossed[owner], gaps[owner])
+            raise contradictions.crossing_tangent(samples, owner, crossed[owner], gaps[owner])
         return gaps[owner]
 
     @property

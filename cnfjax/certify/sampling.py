@@ -11,7 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from cnfjax.certify.subject import Evidence, Subject, midpoint_gaps, suspicion
+from cnfjax.certify.audit_problem import Evidence, Subject, midpoint_gaps, suspicion
 
 LANES = 32  # lines in a block; each lane remembers its own worst
 STOPS = 17

@@ -3,10 +3,10 @@
 import numpy as np
 
 from cnfjax.arrays import Floats, Indices
-from cnfjax.data import refusals
+from cnfjax.data import contradictions
+from cnfjax.data.constraints import Shape
 from cnfjax.data.samples import Samples
-from cnfjax.data.shapes import Shape
-from cnfjax.host.tables import Tables
+from cnfjax.host.kernel import Tables
 from cnfjax.precision import SINGLE
 
 # How far a slope may be off through a solver's or a file's noise, as a share of its size.
@@ -26,7 +26,7 @@ def check_slopes(
         steps_of_any_type = np.maximum(steps, SINGLE * sizes)[None]
         rounding = 2 * np.linalg.norm(samples.space._lift(steps_of_any_type))
         if longest > shape.lipschitz * (1 + _NOISE) + rounding:
-            raise refusals.long_slope(name, rows[lengths.argmax()], longest, shape.lipschitz)
+            raise contradictions.long_slope(name, rows[lengths.argmax()], longest, shape.lipschitz)
     if not shape.bounded.any():
         return longest
     excess = np.abs(partials - partials.clip(shape.low, shape.high))
@@ -36,7 +36,9 @@ def check_slopes(
     stray = (excess > 4 * steps + _NOISE * sizes) & is_visible
     if stray.any():
         row, entry = np.argwhere(stray)[0]
-        raise refusals.stray_slope(name, rows[row], entry, samples.sign * partials[row, entry])
+        raise contradictions.stray_slope(
+            name, rows[row], entry, samples.sign * partials[row, entry]
+        )
     return longest
 
 
@@ -62,4 +64,4 @@ def check_repeated_points(samples: Samples, slack: float) -> None:
     if gaps[worst := gaps.argmax()] > slack:
         start, end = np.append(firsts, len(values))[worst : worst + 2]
         run = values[start:end]
-        raise refusals.conflicting_values(samples, start + run.argmin(), start + run.argmax())
+        raise contradictions.conflicting_values(samples, start + run.argmin(), start + run.argmax())

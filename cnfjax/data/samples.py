@@ -12,7 +12,7 @@ from cnfjax.arrays import Floats, Indices
 from cnfjax.data.dependence import Evidence
 from cnfjax.data.numbers import Numbers
 from cnfjax.data.whitening import Whitening, whiten
-from cnfjax.host.tables import Tables
+from cnfjax.host.kernel import Tables
 from cnfjax.models import Core, Functional
 from cnfjax.numerics import rounded_basis
 from cnfjax.precision import DOUBLE, SINGLE

@@ -7,9 +7,9 @@ import numpy as np
 
 from cnfjax.arguments import positive_number
 from cnfjax.arrays import Floats
+from cnfjax.data.constraints import Shape
 from cnfjax.data.dependence import THIN
 from cnfjax.data.samples import Samples
-from cnfjax.data.shapes import Shape
 from cnfjax.data.whitening import MAX_SCALE_RATIO, Whitening, principal_axes
 
 # Up to this many coordinates, a basis would save nothing.

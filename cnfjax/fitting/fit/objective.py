@@ -10,11 +10,11 @@ import numpy as np
 from jax import Array
 
 from cnfjax.arrays import Floats
+from cnfjax.data.constraints import Shape
 from cnfjax.data.samples import Samples
-from cnfjax.data.shapes import Shape
 from cnfjax.data.standard import Standard
-from cnfjax.fitting.training.designs import MAX_COLUMNS
-from cnfjax.fitting.training.retraction import Box, flattened
+from cnfjax.fitting.fit.designs import MAX_COLUMNS
+from cnfjax.fitting.fit.retraction import Box, flattened
 from cnfjax.models import Change, Core, lipschitz_bound
 from cnfjax.models.lipschitz import quick_bound
 from cnfjax.numerics import contract, lengths

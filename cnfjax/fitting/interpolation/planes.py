@@ -6,14 +6,14 @@ import jax
 import numpy as np
 
 from cnfjax.arrays import Floats, Indices
-from cnfjax.data import refusals
+from cnfjax.data import contradictions
+from cnfjax.data.constraints import Shape
 from cnfjax.data.exact import as_repair, check_repeated_points, check_slopes, overshoots
 from cnfjax.data.numbers import Numbers
 from cnfjax.data.samples import Samples, distinct_rows
-from cnfjax.data.shapes import Shape
 from cnfjax.data.whitening import Whitening
-from cnfjax.fitting.repair import subgradients
-from cnfjax.host.tables import Tables
+from cnfjax.fitting.interpolation.repair import subgradients
+from cnfjax.host.kernel import Tables
 from cnfjax.models import Functional, MaxAffine
 from cnfjax.precision import DOUBLE, rounded_down
 
@@ -62,7 +62,7 @@ def from_gradients(request: Request, partials: Floats) -> Planes:
     rows = _largest(gaps + np.abs(slopes[own] - gradients) @ ranges, gaps.max())
     gaps[rows], crossed[rows] = overshoots(samples, tables, gradients, rows)
     if gaps[worst := int(gaps.argmax())] > slack:
-        raise refusals.crossing_tangent(samples, worst, crossed[worst], gaps[worst])
+        raise contradictions.crossing_tangent(samples, worst, crossed[worst], gaps[worst])
     # Moving a gradient into the stated shape is a repair too.
     allowed = shape.nearest(gradients)
     rows = _largest(np.abs(allowed - gradients) @ ranges, 0.0)

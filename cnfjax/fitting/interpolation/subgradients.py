@@ -6,10 +6,10 @@ from dataclasses import dataclass
 import numpy as np
 
 from cnfjax.arrays import Floats
-from cnfjax.data import refusals
+from cnfjax.data import contradictions
 from cnfjax.data.samples import Samples
 from cnfjax.data.whitening import Metric, Whitening
-from cnfjax.host.tables import Tables
+from cnfjax.host.kernel import Tables
 from cnfjax.solvers.subgradient import Projection, Walls, nearest_subgradient
 
 # Where the samples vary this much less in one direction than in another, an estimated slope can
@@ -75,7 +75,7 @@ class Subgradients:
             elif self.known is not None:
                 slopes[sample] = self.known[sample]
             else:
-                raise refusals.no_subgradient(self.samples, sample, found)
+                raise contradictions.no_subgradient(self.samples, sample, found)
         return slopes
 
     def _smallest_constant(self, slopes: Floats, metric: Metric) -> float:
@@ -101,7 +101,9 @@ class Subgradients:
         worst = lengths.argmax()
         if self.known is None and lengths[worst] > radius * (1 + 1e-9):
             proof = found[worst][1]
-            raise refusals.too_steep(self.samples, too_long[worst], proof, radius, lengths[worst])
+            raise contradictions.too_steep(
+                self.samples, too_long[worst], proof, radius, lengths[worst]
+            )
 
         # The share t solves |start + t step| = radius.
         start, step = metric.slopes(inner), metric.slopes(slopes[too_long] - inner)

@@ -3,11 +3,11 @@
 import numpy as np
 
 from cnfjax.arrays import Floats, Indices
-from cnfjax.data.refusals import Contradiction
+from cnfjax.data.contradictions import Contradiction
 from cnfjax.data.samples import Samples
 from cnfjax.data.whitening import whiten
-from cnfjax.fitting.gradients import estimate_gradients
-from cnfjax.host.tables import Tables
+from cnfjax.fitting.interpolation.gradients import estimate_gradients
+from cnfjax.host.kernel import Tables
 from cnfjax.precision import DOUBLE
 from cnfjax.solvers.mixture import Mixture, most_even, nearest_mixture
 

@@ -15,18 +15,18 @@ from numpy.typing import ArrayLike
 
 from cnfjax.arguments import brief, positive_integer
 from cnfjax.certify.steepest import lipschitz_lower_bound
+from cnfjax.data.constraints import Shape, SlopeBounds, read_shape
+from cnfjax.data.diagnostics import warn_if_bent_wrongly, warn_if_too_steep
 from cnfjax.data.reading import read_samples
 from cnfjax.data.samples import Samples, warn_if_independent
-from cnfjax.data.shapes import Shape, SlopeBounds, read_shape
 from cnfjax.data.standard import Standard, standardise
 from cnfjax.data.subspace import confine, extent
-from cnfjax.fitting.curvature import warn_if_bent_wrongly, warn_if_too_steep
-from cnfjax.fitting.report import FitReport, History
-from cnfjax.fitting.training.objective import Loss, objective_of
-from cnfjax.fitting.training.retraction import flattened, into_box
-from cnfjax.fitting.training.selection import Trained, Workshop, holds_out
+from cnfjax.fitting.fit.objective import Loss, objective_of
+from cnfjax.fitting.fit.report import FitReport, History
+from cnfjax.fitting.fit.retraction import flattened, into_box
+from cnfjax.fitting.fit.selection import Trained, Workshop, holds_out
+from cnfjax.host.kernel import Tables
 from cnfjax.host.progress import tracker
-from cnfjax.host.tables import Tables
 from cnfjax.models import Change, Core, Functional, Model, Params, init, lipschitz_bound
 from cnfjax.models.base import require_model
 from cnfjax.models.params import unconstrain

@@ -8,16 +8,16 @@ from jax.sharding import Mesh
 from numpy.typing import ArrayLike
 
 from cnfjax.arguments import positive_number
-from cnfjax.data import refusals
+from cnfjax.data import contradictions
+from cnfjax.data.constraints import SlopeBounds, read_shape
 from cnfjax.data.reading import read_samples, read_slopes
 from cnfjax.data.samples import warn_if_independent, warn_if_repair_is_large
-from cnfjax.data.shapes import SlopeBounds, read_shape
 from cnfjax.data.subspace import confine, extent
-from cnfjax.fitting.directions import Planes, Request, from_gradients, from_values
-from cnfjax.fitting.report import ReconstructionReport
-from cnfjax.fitting.thinning import few_planes
+from cnfjax.fitting.interpolation.planes import Planes, Request, from_gradients, from_values
+from cnfjax.fitting.reconstruct.report import ReconstructionReport
+from cnfjax.fitting.reconstruct.thinning import few_planes
+from cnfjax.host.kernel import Tables, steepness
 from cnfjax.host.progress import tracker
-from cnfjax.host.tables import Tables, steepness
 from cnfjax.kernel import Implementation, search_named
 from cnfjax.models import Functional
 from cnfjax.spaces import Space
@@ -103,7 +103,7 @@ def reconstruct(
             )
         try:
             planes = from_values(request, given)
-        except refusals.Contradiction as error:
+        except contradictions.Contradiction as error:
             if alpha is None or lipschitz is not None:
                 raise
             raise ValueError(
@@ -129,7 +129,7 @@ def _within_tolerance(request: Request, planes: Planes, tolerance: float) -> Pla
     reached, nearest = tables.best_planes(points, slopes, intercepts, "measuring gaps")
     worst = int(np.argmax(values - reached))
     if (widest := values[worst] - reached[worst]) > 2 * tolerance + data_rounding + model_rounding:
-        raise refusals.out_of_reach(samples, worst, widest / 2, tolerance)
+        raise contradictions.out_of_reach(samples, worst, widest / 2, tolerance)
 
     gap = max(2 * (tolerance - model_rounding), tolerance / 2) or data_rounding
     kept = few_planes(points, values, slopes, intercepts, nearest, gap, tables)

@@ -9,10 +9,10 @@ import numpy as np
 import optax
 
 from cnfjax.arrays import Floats, Indices
-from cnfjax.fitting.training.designs import Design, Given, Start
-from cnfjax.fitting.training.evidence import Ridge
-from cnfjax.fitting.training.objective import Objective
-from cnfjax.fitting.training.program import (
+from cnfjax.fitting.fit.designs import Design, Given, Start
+from cnfjax.fitting.fit.evidence import Ridge
+from cnfjax.fitting.fit.objective import Objective
+from cnfjax.fitting.fit.program import (
     Layout,
     Program,
     assess,

@@ -12,10 +12,10 @@ from numpy.typing import ArrayLike
 from cnfjax.arrays import Floats
 from cnfjax.data.samples import Samples
 from cnfjax.data.standard import Standard
-from cnfjax.fitting.training.designs import Given, Smooth
-from cnfjax.fitting.training.objective import Objective
-from cnfjax.fitting.training.polish import polished
-from cnfjax.fitting.training.run import ROUNDS, Run, Split
+from cnfjax.fitting.fit.designs import Given, Smooth
+from cnfjax.fitting.fit.objective import Objective
+from cnfjax.fitting.fit.polish import polished
+from cnfjax.fitting.fit.run import ROUNDS, Run, Split
 from cnfjax.host.progress import Track
 from cnfjax.models import Core, Params
 from cnfjax.models.smooth import Sum

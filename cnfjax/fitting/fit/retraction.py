@@ -11,7 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from cnfjax.data.shapes import Shape
+from cnfjax.data.constraints import Shape
 from cnfjax.data.standard import Standard
 from cnfjax.models import Change, Core
 from cnfjax.numerics import contract

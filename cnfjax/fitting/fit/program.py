@@ -10,9 +10,9 @@ import optax
 from jax import Array, lax
 from jax.flatten_util import ravel_pytree
 
-from cnfjax.fitting.training import evidence
-from cnfjax.fitting.training.designs import Design
-from cnfjax.fitting.training.objective import Objective
+from cnfjax.fitting.fit import evidence
+from cnfjax.fitting.fit.designs import Design
+from cnfjax.fitting.fit.objective import Objective
 from cnfjax.models import Core
 from cnfjax.models.base import DENSE
 

@@ -10,15 +10,15 @@ from scipy.spatial.distance import cdist
 
 from cnfjax.arguments import positive_integer, positive_number
 from cnfjax.certify.interpolants import Interpolants
+from cnfjax.data.constraints import Shape, SlopeBounds, read_shape
 from cnfjax.data.numbers import Numbers, read_numbers
 from cnfjax.data.reading import read_samples
 from cnfjax.data.samples import Samples, warn_if_repair_is_large
-from cnfjax.data.shapes import Shape, SlopeBounds, read_shape
-from cnfjax.fitting.directions import Planes, Request, from_gradients, from_values
-from cnfjax.fitting.ledger import Ledger, Oracle
-from cnfjax.fitting.report import RefinementReport
+from cnfjax.fitting.interpolation.planes import Planes, Request, from_gradients, from_values
+from cnfjax.fitting.refine.evaluations import Ledger, Oracle
+from cnfjax.fitting.refine.report import RefinementReport
+from cnfjax.host.kernel import Tables
 from cnfjax.host.progress import tracker
-from cnfjax.host.tables import Tables
 from cnfjax.models import Functional
 from cnfjax.precision import DOUBLE
 from cnfjax.spaces import Space

@@ -19,14 +19,14 @@ from cnfjax.arrays import Floats
 from cnfjax.data.numbers import read_numbers
 from cnfjax.data.reading import read_samples
 from cnfjax.data.samples import Samples, distinct_rows, warn_if_repair_is_large
-from cnfjax.fitting.report import ReconstructionReport
-from cnfjax.fitting.scenarios import Positions, exact_probabilities
+from cnfjax.fitting.reconstruct.report import ReconstructionReport
+from cnfjax.host.kernel import Tables, steepness
 from cnfjax.host.progress import tracker
-from cnfjax.host.tables import Tables, steepness
 from cnfjax.models import Functional, MaxAffine, Model, apply
 from cnfjax.models.base import require_model
 from cnfjax.models.inputs import read_points
 from cnfjax.precision import rounded_down
+from cnfjax.risk.scenarios import Positions, exact_probabilities
 
 __all__ = ["measure", "scenario_weights", "superhedging_price"]
 

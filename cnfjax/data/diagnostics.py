@@ -6,8 +6,8 @@ import numpy as np
 from scipy.special import fdtrc
 
 from cnfjax.arrays import Floats, Indices
+from cnfjax.data.constraints import Shape
 from cnfjax.data.samples import Samples
-from cnfjax.data.shapes import Shape
 from cnfjax.data.standard import Standard
 
 _MAX_ROWS, _MAX_AXES = 20_000, 32

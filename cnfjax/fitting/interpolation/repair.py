@@ -11,17 +11,17 @@ from typing import NamedTuple
 import numpy as np
 
 from cnfjax.arrays import Floats
-from cnfjax.data.across import widen
+from cnfjax.data.box import widen
+from cnfjax.data.constraints import Shape
+from cnfjax.data.contradictions import Contradiction
 from cnfjax.data.dependence import MAX_ROUNDING_SHARE
 from cnfjax.data.exact import as_repair, check_repeated_points
-from cnfjax.data.refusals import Contradiction
 from cnfjax.data.samples import Samples
-from cnfjax.data.shapes import Shape
 from cnfjax.data.subspace import extent
 from cnfjax.data.whitening import Whitening
-from cnfjax.fitting.gradients import estimate_at_each_scale
-from cnfjax.fitting.slopes import Subgradients, shrink_into_ball
-from cnfjax.host.tables import Tables
+from cnfjax.fitting.interpolation.gradients import estimate_at_each_scale
+from cnfjax.fitting.interpolation.subgradients import Subgradients, shrink_into_ball
+from cnfjax.host.kernel import Tables
 
 # With no stated constant, the slope across V_d may be this many times a typical one along it.
 _UNSEEN_STEEPNESS = 8

@@ -10,7 +10,7 @@ import numpy as np
 
 from cnfjax.arrays import Floats, Indices
 from cnfjax.data.standard import Standard
-from cnfjax.fitting.training.run import Checkpoint, Split
+from cnfjax.fitting.fit.run import Checkpoint, Split
 from cnfjax.models.smooth import Pools, Sum, Terms
 
 _WORK = 2e10  # in products, for one model

@@ -9,19 +9,19 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from cnfjax.arguments import brief, positive_number
+from cnfjax.data.constraints import SlopeBounds, read_shape
+from cnfjax.data.diagnostics import warn_if_bent_wrongly, warn_if_too_steep
 from cnfjax.data.reading import read_samples
 from cnfjax.data.samples import warn_if_independent
-from cnfjax.data.shapes import SlopeBounds, read_shape
 from cnfjax.data.standard import standardise
 from cnfjax.data.subspace import confine, extent, onto_hull
-from cnfjax.fitting.curvature import warn_if_bent_wrongly, warn_if_too_steep
-from cnfjax.fitting.directions import Planes, Request, planes_of
-from cnfjax.fitting.gradients import estimate_gradients
-from cnfjax.fitting.heights import Heights, Regression, check_size_early
-from cnfjax.fitting.report import RegressionReport
-from cnfjax.fitting.slopes import Subgradients
+from cnfjax.fitting.interpolation.gradients import estimate_gradients
+from cnfjax.fitting.interpolation.planes import Planes, Request, planes_of
+from cnfjax.fitting.interpolation.subgradients import Subgradients
+from cnfjax.fitting.regress.report import RegressionReport
+from cnfjax.fitting.regress.values import Heights, Regression, check_size_early
+from cnfjax.host.kernel import Tables, steepness
 from cnfjax.host.progress import tracker
-from cnfjax.host.tables import Tables, steepness
 from cnfjax.models import Functional
 from cnfjax.solvers.regression.problem import Loss
 from cnfjax.spaces import Space

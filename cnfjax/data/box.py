@@ -3,8 +3,8 @@
 import numpy as np
 from scipy.linalg import block_diag
 
+from cnfjax.data.constraints import Shape
 from cnfjax.data.samples import Samples
-from cnfjax.data.shapes import Shape
 from cnfjax.data.whitening import Metric, Whitening
 from cnfjax.solvers.subgradient import Walls
 

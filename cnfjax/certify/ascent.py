@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from cnfjax.certify.subject import Subject, midpoint_gaps, suspicion
+from cnfjax.certify.audit_problem import Subject, midpoint_gaps, suspicion
 from cnfjax.numerics import contract, magnitude
 
 MOVES = 64

@@ -6,9 +6,9 @@ from typing import NamedTuple
 import numpy as np
 
 from cnfjax.arrays import Floats
-from cnfjax.data.across import widen
+from cnfjax.data.box import widen
+from cnfjax.data.constraints import Shape
 from cnfjax.data.samples import Samples
-from cnfjax.data.shapes import Shape
 from cnfjax.host.progress import Track
 from cnfjax.solvers.regression import solve
 from cnfjax.solvers.regression.neighbours import neighbour_count

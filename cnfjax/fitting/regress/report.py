@@ -1,0 +1,54 @@
+"""The report of `regress`."""
+
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True, kw_only=True)
+class RegressionReport:
+    """The second result of `regress`. Printing it gives a summary.
+
+    Attributes:
+        rmse: Weighted root mean square error on the samples, of the model as returned.
+        max_error: The largest such error.
+        objective: The weighted sum of its losses; for the squared loss, of its squared errors.
+        gap: No function of the stated shape has an objective lower by more than this share (with
+            `ridge`, counting its penalty). It is that of the model as returned, against functions
+            on V_d. A nearly exact fit counts as one that is off by 0.1%.
+        lipschitz: A proven bound on the model's Lipschitz constant, `lipschitz_bound(model)`.
+        converged: Whether the solver's own gap is at most 1e-5 (above 2,000 distinct points, 1e-3),
+            and rounding the model has not spoiled the fit.
+        loss: Its name.
+        delta: That of the Huber loss, given or estimated; otherwise None.
+        iterations: How many the solver took.
+        distinct_samples: How many there were.
+        dimension: That of V_d, the subspace that was found for the samples.
+        residual: The largest distance of a sample from it, in the norm of the space.
+        planes: How many planes the model has.
+    """
+
+    rmse: float
+    max_error: float
+    objective: float
+    gap: float
+    lipschitz: float
+    converged: bool
+    loss: str
+    delta: float | None
+    iterations: int
+    distinct_samples: int
+    dimension: int
+    residual: float
+    planes: int
+
+    def __str__(self) -> str:
+        loss = self.loss + ("" if self.delta is None else f", delta {self.delta:.3g}")
+        lines = [
+            f"Regression with {self.planes:,} planes on {self.distinct_samples:,} distinct samples",
+            f"  error on the samples  RMSE {self.rmse:.3g}, largest {self.max_error:.3g}",
+            f"  objective             {self.objective:.7g} ({loss})",
+            f"  optimality gap        {self.gap:.2g}, after {self.iterations} iterations",
+            f"  Lipschitz constant    at most {self.lipschitz:.6g}",
+            f"  subspace              d = {self.dimension}, residual {self.residual:.3g}",
+            f"  converged             {'yes' if self.converged else 'NO'}",
+        ]
+        return "\n".join(lines)

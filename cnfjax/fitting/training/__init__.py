@@ -1,1 +1,0 @@
-"""How `fit` trains networks and chooses among them."""
