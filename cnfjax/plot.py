@@ -15,7 +15,7 @@ from cnfjax.arguments import column_names, finite_array, for_each_entry, in_colu
 from cnfjax.arrays import Floats, Indices
 from cnfjax.certify.bounds import bounds
 from cnfjax.fitting.fit.report import FitReport
-from cnfjax.host.kernel import Tables
+from cnfjax.host.kernel import HostKernel
 from cnfjax.host.progress import tracker
 from cnfjax.interop.expressions import planes
 from cnfjax.models import Model
@@ -25,7 +25,7 @@ from cnfjax.models.parts import unwrap
 __all__ = ["contours", "directions", "history", "slice"]
 
 _STOPS, _MAX_LINES = 301, 200
-_TABLES = Tables("dense", tracker(False))
+_KERNEL = HostKernel("dense", tracker(False))
 
 
 def slice(
@@ -59,7 +59,7 @@ def slice(
         raise ValueError("lipschitz is for the error band, which needs samples too.")
     points, ax = np.linspace(first, last, _STOPS), ax or _new_axes()
     places = points[:, 0] if len(first) == 1 else np.linspace(0, 1, _STOPS)
-    ax.plot(places, _TABLES.values(model, points), color="black", label="model", zorder=3)
+    ax.plot(places, _KERNEL.values(model, points), color="black", label="model", zorder=3)
     if samples is not None:
         x, y, gradients = (*samples, None)[:3]
         columns = model._columns or column_names(x)
@@ -117,11 +117,11 @@ def contours(
     parts = parts.changed(lambda slopes: slopes[:, chosen], shift=middle - parts.origin)
     sign, ax = -1 if parts.concave else 1, ax or _new_axes()
     with jax.enable_x64(True):
-        values = parts.offset + sign * _TABLES.values(parts.core, grid.reshape(-1, 2))
+        values = parts.offset + sign * _KERNEL.values(parts.core, grid.reshape(-1, 2))
     values = values.reshape(_STOPS, _STOPS)
     if parts.core._is_table:
         slopes, intercepts = planes(parts.core)
-        _, active = _TABLES.best_planes(grid.reshape(-1, 2), slopes, intercepts, "")
+        _, active = _KERNEL.best_planes(grid.reshape(-1, 2), slopes, intercepts, "")
         colours = _colours(active.reshape(values.shape), len(slopes))
         ax.pcolormesh(across, up, 0.55 + 0.45 * colours, rasterized=True)
     else:
@@ -195,7 +195,7 @@ def _draw_planes(ax: Axes, places: Floats, points: Floats, model: Model) -> None
     """Those that come nearest to the model at the points."""
     slopes, intercepts = _flat_planes(model)
     heights = slopes @ points.T + intercepts[:, None]
-    gaps = np.abs(heights - _TABLES.values(model, points)).min(1)
+    gaps = np.abs(heights - _KERNEL.values(model, points)).min(1)
     ax.set_ylim(ax.get_ylim())
     for plane in np.argsort(gaps)[:_MAX_LINES]:
         ax.plot(places, heights[plane], color=_colours(plane, len(slopes)), alpha=0.6, lw=0.9)

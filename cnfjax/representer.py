@@ -96,8 +96,8 @@ def solve(
     y, (loss_of, penalty_of) = y.ravel(), _read_objective(loss, regularizer, y)
     free, to_basis = _read_basis(basis, x)
     matrix = kernel_matrix(kernel, x, x)
-    scales, strengths, axes, _ = spectrum("The kernel's matrix", matrix)
-    roots = np.sqrt(strengths)
+    scales, eigenvalues, axes, _ = spectrum("The kernel's matrix", matrix)
+    roots = np.sqrt(eigenvalues)
     features = scales[:, None] * axes * roots
 
     if callable(loss) or callable(regularizer):
@@ -180,7 +180,7 @@ def embed(
     if not isinstance(space, RKHS):
         raise ValueError(f"space must be a spaces.RKHS, not {brief(space)}.")
     penalty = positive_number("regularizer", regularizer, or_zero=True)
-    curves = [in_column_order("points", curve, space._axis_names) for curve in _rows(points)]
+    curves = [in_column_order("points", curve, space.point_columns) for curve in _rows(points)]
     places = [read_points(f"points[{i}]", curve) for i, curve in enumerate(curves)]
     heights = [finite_array(f"values[{i}]", curve) for i, curve in enumerate(_rows(values))]
     if len(places) != len(heights) or not places:
@@ -191,10 +191,10 @@ def embed(
                 f"Curve {index} has points shaped {x.shape} and values {y.shape}. It needs one "
                 f"value for each point, and points shaped {space.centers.shape[1:]} like a centre."
             )
-    table = space._lift(kernel_matrix(space.kernel, np.concatenate(places), space.centers))
+    table = space.riesz_map(kernel_matrix(space.kernel, np.concatenate(places), space.centers))
     tables = np.split(table, np.cumsum([len(x) for x in places])[:-1])
     fits = [least_squares(t, t[:, :0], y, penalty) for t, y in zip(tables, heights, strict=True)]
-    return np.array([fit.penalised for fit in fits]) @ space._inverse
+    return np.array([fit.penalised for fit in fits]) @ space.inverse_factor
 
 
 def _rows(curves: Any) -> Any:
@@ -229,10 +229,10 @@ def _read_basis(basis: Basis, x: Floats) -> tuple[Floats, Floats]:
     """Orthonormal columns with the span of the basis at `x`, and the map of their weights back."""
     table = _basis_table(basis, x)
     sizes = np.maximum(np.linalg.norm(table, axis=0), 1e-300)
-    left, strengths, right = np.linalg.svd(table / sizes, full_matrices=False)
-    if (rank := (strengths > 1e-10).sum()) < table.shape[1]:
+    left, singular_values, right = np.linalg.svd(table / sizes, full_matrices=False)
+    if (rank := (singular_values > 1e-10).sum()) < table.shape[1]:
         raise ValueError(
             f"basis has {table.shape[1]} functions but rank {rank} on x, so their coefficients "
             "are not determined. Drop the dependent ones, or add points."
         )
-    return left, right.T / strengths / sizes[:, None]
+    return left, right.T / singular_values / sizes[:, None]

@@ -16,7 +16,7 @@ from cnfjax.data.reading import read_weights
 from cnfjax.fitting.fit import fit
 from cnfjax.fitting.reconstruct import reconstruct
 from cnfjax.fitting.regress import regress
-from cnfjax.host.kernel import Tables
+from cnfjax.host.kernel import HostKernel
 from cnfjax.host.progress import tracker
 from cnfjax.models.inputs import difference
 from cnfjax.spaces import Space
@@ -31,7 +31,7 @@ _DRIVERS: dict[str, Callable[..., Any]] = {
 
 
 class ConvexRegressor(RegressorMixin, BaseEstimator):
-    """A convex or concave function of the columns. It fits and predicts in float64.
+    """A convex or concave function of the columns. `.fit` and `.predict` work in float64.
 
     Args:
         method: The driver: `"regress"`, `"reconstruct"` or `"fit"`.
@@ -110,7 +110,7 @@ class ConvexRegressor(RegressorMixin, BaseEstimator):
         model, origins = self.model_._centred()
         with jax.enable_x64(True):
             steps = difference("X", x, tuple(np.ravel(origin) for origin in origins))
-            return Tables("auto", tracker(False)).values(model, steps)
+            return HostKernel("auto", tracker(False)).values(model, steps)
 
     def _key(self) -> jax.Array | None:
         if self.random_state is None:

@@ -37,7 +37,8 @@ def entry(name: str, item: Any) -> Iterator[str]:
         yield f"```text\n{call}\n```"
     yield from markdown(inspect.getdoc(item))
     for method, function in vars(item).items() if inspect.isclass(item) else ():
-        if inspect.isfunction(function) and function.__doc__ and not method.startswith("_"):
+        # Other methods are for the package itself, even those without an underscore.
+        if inspect.isfunction(function) and f"`.{method}`" in inspect.getdoc(item):
             yield f"`.{method}{signature(function)}`: {inspect.getdoc(function)}"
 
 

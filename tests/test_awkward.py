@@ -24,7 +24,7 @@ from cnfjax import (
     spaces,
 )
 from cnfjax.data import whitening
-from cnfjax.data.constraints import Shape
+from cnfjax.data.constraints import SlopeConstraints
 from cnfjax.data.reading import read_samples
 from cnfjax.data.standard import standardise
 from cnfjax.host import kernel as host_kernel
@@ -90,7 +90,7 @@ def test_reconstruct_and_fit_see_no_direction_across_rounded_weights(digits):
     assert report.model_lipschitz < 3
     assert relative_rmse(model(OTHER_W.round(2)), norm(OTHER_W.round(2))) < 0.05
     samples = read_samples(x, y + NOISE, None, concave=False, dtype=np.dtype("float32"))
-    assert standardise(samples, Shape.ball(3, None)).points.shape[1] == 2
+    assert standardise(samples, SlopeConstraints.ball(3, None)).points.shape[1] == 2
 
 
 @pytest.mark.parametrize("thickness", [1e-3, 1e-6, 1e-9])

@@ -6,14 +6,14 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from cnfjax.certify.audit_problem import Subject, midpoint_gaps, suspicion
+from cnfjax.certify.audit_problem import AuditProblem, midpoint_gaps, violation_score
 from cnfjax.numerics import contract, magnitude
 
 MOVES = 64
 _ANCHORS = 32
 
 
-class Climbers(NamedTuple):
+class AscentState(NamedTuple):
     """One chord a lane. `ends` and `uphill`, the score's gradient there, are (2, lanes, d)."""
 
     ends: Array
@@ -24,17 +24,17 @@ class Climbers(NamedTuple):
     steepest: Array
 
 
-def climb(subject: Subject, ends: Array, tolerance: Array, key: Array) -> Climbers:
-    """Raise each chord's suspicion. A move that helps is kept, and lengthens the next one.
+def ascend(problem: AuditProblem, ends: Array, tolerance: Array, key: Array) -> AscentState:
+    """Raise each chord's violation_score. A move that helps is kept, and lengthens the next one.
 
     Each end moves toward an average of random points that lie uphill of it, so it cannot leave the
     hull. If the function has no derivative, a random direction stands in for uphill.
     """
-    points, spreads = subject.points, subject.spreads[None, None]
+    points, spreads = problem.points, problem.spreads[None, None]
     draws = jax.random.bits(key, (MOVES, _ANCHORS), jnp.uint32)
-    differentiable = _has_gradient(subject)
+    differentiable = _has_gradient(problem)
 
-    def move(index: Array, state: Climbers) -> Climbers:
+    def move(index: Array, state: AscentState) -> AscentState:
         anchors = points[draws[index] % len(points)]
         centre = anchors.mean(0, keepdims=True)
         offsets, uphill = anchors - centre, state.uphill
@@ -54,36 +54,36 @@ def climb(subject: Subject, ends: Array, tolerance: Array, key: Array) -> Climbe
 
         stops = jnp.concatenate([trial, trial[:1] + (trial[1:] - trial[:1]) / 2])
         if differentiable:
-            values, pullback = jax.vjp(subject.evaluate, stops)
+            values, pullback = jax.vjp(problem.evaluate, stops)
             slopes = jnp.nan_to_num(pullback(jnp.ones_like(values))[0], posinf=0, neginf=0)
         else:
-            values, slopes = subject.evaluate(stops), jnp.zeros_like(stops)
+            values, slopes = problem.evaluate(stops), jnp.zeros_like(stops)
         gaps = midpoint_gaps(values[0], values[2], values[1])
         span = (trial[0] - trial[1]) / spreads[0]
-        scores = suspicion(gaps, tolerance, jnp.square(span).sum(1))
+        scores = violation_score(gaps, tolerance, jnp.square(span).sum(1))
         stretch = jnp.nan_to_num(-2 * jnp.minimum(scores, 0)[:, None] * span)
         trial_uphill = (slopes[2:] - slopes[:2]) / 2 * spreads + jnp.stack([stretch, -stretch])
 
         better = scores > state.scores
-        return Climbers(
+        return AscentState(
             jnp.where(better[None, :, None], trial, state.ends),
             jnp.where(better[None, :, None], trial_uphill, state.uphill),
             jnp.where(better, gaps, state.gaps),
             jnp.where(better, scores, state.scores),
             jnp.where(better, 2 * state.steps, 0.6 * state.steps).clip(1e-4, 0.5),
-            jnp.maximum(state.steepest, subject.space._slope_lengths(slopes).max()),
+            jnp.maximum(state.steepest, problem.space.dual_norms(slopes).max()),
         )
 
     # The first move stays put, and only measures.
     unknown = jnp.full(ends.shape[1], -jnp.inf, ends.dtype)
     steps, zero = jnp.full_like(unknown, 0.01), jnp.zeros((), ends.dtype)
-    return lax.fori_loop(0, MOVES, move, Climbers(ends, 0 * ends, unknown, unknown, steps, zero))
+    return lax.fori_loop(0, MOVES, move, AscentState(ends, 0 * ends, unknown, unknown, steps, zero))
 
 
-def _has_gradient(subject: Subject) -> bool:
+def _has_gradient(problem: AuditProblem) -> bool:
     """A `while_loop` or a callback can be evaluated, but has no reverse-mode derivative."""
     try:
-        jax.eval_shape(jax.grad(lambda x: subject.evaluate(x).sum()), subject.points[:1])
+        jax.eval_shape(jax.grad(lambda x: problem.evaluate(x).sum()), problem.points[:1])
     except (ValueError, TypeError, NotImplementedError):
         return False
     return True

@@ -11,8 +11,8 @@ from jax import Array, lax
 from jax.typing import ArrayLike
 
 from cnfjax.arguments import finite_array, in_column_order, positive_integer, positive_number
-from cnfjax.certify.ascent import climb
-from cnfjax.certify.audit_problem import subject_of
+from cnfjax.certify.ascent import ascend
+from cnfjax.certify.audit_problem import audit_problem
 from cnfjax.certify.jensen import Function, columns_of, require_callable
 from cnfjax.certify.sampling import CHORDS_PER_BLOCK, survey
 from cnfjax.kernel import as_floats
@@ -111,18 +111,18 @@ def _audit(
     key: Array,
     stated: Array | None,
 ) -> Audit:
-    subject = subject_of(f, points, sign, stated, space)
-    found = lax.stop_gradient(survey(subject, key, blocks))
-    tolerance = subject.tolerance(found.seen)
-    climbers = lax.stop_gradient(climb(subject, found.suspects.ends(), tolerance, key))
+    problem = audit_problem(f, points, sign, stated, space)
+    found = lax.stop_gradient(survey(problem, key, blocks))
+    tolerance = problem.tolerance(found.seen)
+    ascent = lax.stop_gradient(ascend(problem, found.suspects.ends(), tolerance, key))
 
-    gaps = jnp.concatenate([found.worst.scores, climbers.gaps])
-    ends = jnp.concatenate([found.worst.ends(), climbers.ends], 1)[:, jnp.argmax(gaps)]
+    gaps = jnp.concatenate([found.worst.scores, ascent.gaps])
+    ends = jnp.concatenate([found.worst.ends(), ascent.ends], 1)[:, jnp.argmax(gaps)]
     a, b = ends.reshape(2, *points.shape[1:])
     return Audit(
         passed=gaps.max() <= tolerance,
         max_gap=gaps.max(),
-        max_slope=jnp.maximum(found.steepest, climbers.steepest),
+        max_slope=jnp.maximum(found.steepest, ascent.steepest),
         witness=Witness(a, b, jnp.asarray(0.5, points.dtype)),
         tolerance=tolerance,
     )

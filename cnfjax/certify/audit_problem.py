@@ -17,32 +17,32 @@ from cnfjax.spaces import Space
 _ROUNDINGS = 16
 
 
-class Evidence(NamedTuple):
+class ValueStatistics(NamedTuple):
     """What the values seen so far say about the size of rounding errors.
 
     Attributes:
         largest: The largest finite value.
         slope: The largest slope, in units of each column's spread.
-        grain: The finest power of two in any value. It is coarse where large terms have cancelled.
+        ulp: The finest power of two in any value. It is coarse where large terms have cancelled.
     """
 
     largest: Array
     slope: Array
-    grain: Array
+    ulp: Array
 
-    def joined(self, values: Array, slopes: Array) -> "Evidence":
+    def joined(self, values: Array, slopes: Array) -> "ValueStatistics":
         values, slopes = (jnp.nan_to_num(jnp.abs(a), posinf=0) for a in (values, slopes))
         bits = lax.bitcast_convert_type(values, f"int{8 * values.dtype.itemsize}")
         without_last_bit = lax.bitcast_convert_type(bits & (bits - 1), values.dtype)
-        grains = jnp.where(values > 0, values - without_last_bit, jnp.inf)
-        return Evidence(
+        ulps = jnp.where(values > 0, values - without_last_bit, jnp.inf)
+        return ValueStatistics(
             jnp.maximum(self.largest, values.max()),
             jnp.maximum(self.slope, slopes.max()),
-            jnp.minimum(self.grain, grains.min()),
+            jnp.minimum(self.ulp, ulps.min()),
         )
 
 
-class Subject(NamedTuple):
+class AuditProblem(NamedTuple):
     """
     Attributes:
         evaluate: From flat points, along any leading axes, to values that should be convex.
@@ -64,20 +64,20 @@ class Subject(NamedTuple):
     stated: Array | None
     space: Space
 
-    def rounding(self, seen: Evidence) -> Array:
+    def rounding(self, seen: ValueStatistics) -> Array:
         """Errors come from the size of the values, from placing a point, and from cancellation."""
-        # Values with few digits may be exact, as in a staircase, so the grain counts only so far.
-        cancelled = jnp.minimum(seen.grain / self.epsilon, jnp.maximum(16, 256 * seen.largest))
+        # Values with few digits may be exact, as in a staircase, so the ulp counts only so far.
+        cancelled = jnp.minimum(seen.ulp / self.epsilon, jnp.maximum(16, 256 * seen.largest))
         size = seen.largest + seen.slope * self.reach + jnp.where(seen.largest > 0, cancelled, 0)
         return jnp.maximum(_ROUNDINGS * self.epsilon * size, 4 * self.noise)
 
-    def tolerance(self, seen: Evidence) -> Array:
+    def tolerance(self, seen: ValueStatistics) -> Array:
         return self.rounding(seen) if self.stated is None else self.stated
 
 
-def subject_of(
+def audit_problem(
     f: Function, elements: Array, sign: int, tolerance: Array | None, space: Space
-) -> Subject:
+) -> AuditProblem:
     element_shape, points = elements.shape[1:], elements.reshape(len(elements), -1)
     low, high = points.min(0), points.max(0)
     batched = f if isinstance(f, Model) else jax.vmap(f)
@@ -103,7 +103,7 @@ def subject_of(
     epsilon = max(float(jnp.finfo(dtype).eps) for dtype in types)
     # A model's terms are no larger than its values and slopes show.
     noise = 0.0 if isinstance(f, Model) else rounding_noise(evaluate, points)
-    return Subject(evaluate, points, spreads, reach, epsilon, noise, tolerance, space)
+    return AuditProblem(evaluate, points, spreads, reach, epsilon, noise, tolerance, space)
 
 
 def midpoint_gaps(one_end: Array, middle: Array, other_end: Array) -> Array:
@@ -112,7 +112,7 @@ def midpoint_gaps(one_end: Array, middle: Array, other_end: Array) -> Array:
     return jnp.where(jnp.isfinite(gaps), gaps, jnp.inf)
 
 
-def suspicion(gaps: Array, tolerance: Array, scale: Array) -> Array:
+def violation_score(gaps: Array, tolerance: Array, scale: Array) -> Array:
     """A failing chord's gap; for any other, its shortfall over a scale such as its squared length.
 
     Ranking passing chords by their gap would favour those of no length.

@@ -11,7 +11,7 @@ from cnfjax.certify.interpolants import Interpolants
 from cnfjax.data.numbers import read_numbers
 from cnfjax.data.reading import read_samples
 from cnfjax.data.samples import Samples, warn_if_repair_is_large
-from cnfjax.host.kernel import Tables
+from cnfjax.host.kernel import HostKernel
 from cnfjax.host.progress import tracker
 from cnfjax.spaces import Space
 from cnfjax.spaces.base import batch_shape
@@ -69,7 +69,7 @@ def envelope(
         x, y, None, concave=False, dtype=np.dtype(float), space=space, exact=True
     )
     flat, batch, family = _read(queries, samples, lipschitz, None, progress)
-    flat = samples.space._place(flat)
+    flat = samples.space.to_coordinates(flat)
     found = family.largest(flat)
     lengths = np.linalg.norm(found.slopes, axis=1, keepdims=True)
     slopes = found.slopes * (family.lipschitz / np.maximum(lengths, family.lipschitz))
@@ -78,7 +78,7 @@ def envelope(
         dual[part] += (samples.values - slopes[part] @ samples.points.T).min(1)
     return Envelope(
         value=(found.values + samples.offset).reshape(batch),
-        slope=(slopes @ samples.space._matrix).reshape(batch + samples.origin.shape),
+        slope=(slopes @ samples.space.coordinate_matrix).reshape(batch + samples.origin.shape),
         gap=np.maximum(found.values - dual, 0).reshape(batch),
         indices=samples.rows[found.rows].reshape(*batch, found.rows.shape[1]),
         weights=found.weights.reshape(*batch, found.rows.shape[1]),
@@ -141,6 +141,6 @@ def _read(
     lipschitz = positive_number("lipschitz", lipschitz)
     queries = read_numbers("queries", queries, samples.x.columns)
     batch = batch_shape("queries", queries.nearest.shape, samples.origin.shape, "the rows of x are")
-    family = Interpolants(samples, lipschitz, Tables("auto", tracker(progress)), alpha)
+    family = Interpolants(samples, lipschitz, HostKernel("auto", tracker(progress)), alpha)
     warn_if_repair_is_large(samples, family.repair, stacklevel=3)
-    return queries.less(samples.origin).reshape(-1, samples.origin.size), batch, family
+    return queries.minus(samples.origin).reshape(-1, samples.origin.size), batch, family

@@ -11,12 +11,12 @@ import numpy as np
 
 from cnfjax.arrays import Floats, Indices
 from cnfjax.data import contradictions
-from cnfjax.data.constraints import Shape
+from cnfjax.data.constraints import SlopeConstraints
 from cnfjax.data.dependence import MAX_ROUNDING_SHARE
-from cnfjax.data.exact import as_repair, check_repeated_points, check_slopes, overshoots
+from cnfjax.data.exact import as_repair, check_repeated_points, check_slopes, tangent_violations
 from cnfjax.data.samples import Samples
 from cnfjax.data.subspace import axes_within, rounding_across
-from cnfjax.host.kernel import Tables
+from cnfjax.host.kernel import HostKernel
 from cnfjax.solvers.combination import Combination, Table, lowest_combination
 from cnfjax.solvers.subgradient import Projection
 
@@ -49,9 +49,9 @@ class Interpolants:
     """
 
     def __init__(
-        self, samples: Samples, lipschitz: float, tables: Tables, alpha: float | None = None
+        self, samples: Samples, lipschitz: float, kernel: HostKernel, alpha: float | None = None
     ) -> None:
-        self.samples, self.lipschitz, self.tables = samples, lipschitz, tables
+        self.samples, self.lipschitz, self.kernel = samples, lipschitz, kernel
         points, values = samples.points, samples.values
         self.error = samples.value_rounding(lipschitz) + self._blur(samples.centred).max()
         if alpha is None:
@@ -82,13 +82,16 @@ class Interpolants:
 
     def interval(self, centred: Floats) -> tuple[Floats, Floats]:
         """The range of y at flat elements, from which the samples' origin was subtracted."""
-        samples, queries = self.samples, self.samples.space._place(centred)
+        samples, queries = self.samples, self.samples.space.to_coordinates(centred)
         if samples.partials is None:
             batches = self._batches(len(queries), "bounding from below", _ANCHORS)
             lower = np.concatenate([self._smallest(queries[batch]) for batch in batches])
         else:
             lower = self._tangents(centred, samples.partials)
-        found, sizes = self.largest(queries), np.abs(centred) @ abs(samples.space._matrix).T
+        found, sizes = (
+            self.largest(queries),
+            np.abs(centred) @ abs(samples.space.coordinate_matrix).T,
+        )
         allowance = self.error + self._blur(centred)
         allowance += 4 * self.lipschitz * np.linalg.norm(_EPSILON * sizes, axis=1)
         ends = lower - allowance, found.values + found.rounding + allowance
@@ -108,7 +111,7 @@ class Interpolants:
 
     def _axes(self) -> Floats:
         """Those of the samples' hull, but for any so thin that the constant makes them flat."""
-        samples, axes = self.samples, self.samples.whole_hull.axes()
+        samples, axes = self.samples, self.samples.full_whitening.axes()
         reach = np.abs((samples.points - samples.points.mean(0)) @ axes.T).max(0)
         is_flat = self.lipschitz * reach <= _FLAT * np.ptp(samples.values)
         return axes[~is_flat & (reach > _FLAT**1.25 * reach.max(initial=0))]
@@ -150,7 +153,7 @@ class Interpolants:
         """These need no norm, so they use the entries as given."""
         points, values = self.samples.centred, self.samples.values
         intercepts = values - np.einsum("nd,nd->n", gradients, points)
-        _, planes = self.tables.best_planes(queries, gradients, intercepts, "bounding from below")
+        _, planes = self.kernel.best_planes(queries, gradients, intercepts, "bounding from below")
         steps, slopes = queries - points[planes], gradients[planes]
         doubt = 4 * self.samples.gradient_step + (steps.shape[1] + 8) * _EPSILON * np.abs(slopes)
         # Noise that the data does not show can tilt a plane by as much over the samples' range.
@@ -172,7 +175,7 @@ class Interpolants:
     def _blur(self, centred: Floats) -> Floats:
         """What rounding in the space's own matrix can do to a value."""
         sizes = np.linalg.norm(centred, axis=1)
-        return self.lipschitz * self.samples.space._blur * sizes
+        return self.lipschitz * self.samples.space.rounding_error * sizes
 
     def _check_values(self) -> tuple[Floats, float]:
         """A subgradient at each sample, and how far the largest interpolant stays below one."""
@@ -201,9 +204,11 @@ class Interpolants:
     def _check_gradients(self, partials: Floats) -> float:
         """How far a tangent plane passes above a sample."""
         samples, gradients = self.samples, self.samples.slopes(partials)
-        ball = Shape.ball(partials.shape[1], self.lipschitz)
+        ball = SlopeConstraints.ball(partials.shape[1], self.lipschitz)
         check_slopes("gradients", partials, samples.gradient_step, samples.rows, samples, ball)
-        gaps, crossed = overshoots(samples, self.tables, gradients, np.arange(len(gradients)))
+        gaps, crossed = tangent_violations(
+            samples, self.kernel, gradients, np.arange(len(gradients))
+        )
         if gaps[owner := int(gaps.argmax())] > samples.data_rounding(gradients) + self.slack:
             raise contradictions.crossing_tangent(samples, owner, crossed[owner], gaps[owner])
         return gaps[owner]
@@ -232,7 +237,7 @@ class Interpolants:
         samples, dim = self.samples.points.shape
         entries = max(solves * (self.basis.shape[1] + 1) * dim, samples // 8)
         batches = min(1 + count * entries // _ENTRIES_PER_BATCH, max(count, 1))
-        return self.tables.track(np.array_split(np.arange(count), batches), stage)
+        return self.kernel.track(np.array_split(np.arange(count), batches), stage)
 
 
 def _check_size(count: int, rank: int) -> None:

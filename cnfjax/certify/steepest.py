@@ -66,8 +66,8 @@ def _steepest(model: Model, key: Array) -> SteepestSlope:
 
     first_axis = jnp.eye(1, slopes.shape[1], dtype=slopes.dtype)
     directions = lax.fori_loop(0, _ROUNDS, climb, unit(jnp.vstack([longest, starts]), first_axis))
-    elements = space._elements(model._coordinates(directions))
-    if space._is_singular and elements.shape == directions.shape:
+    elements = space.from_coordinates(model._coordinates(directions))
+    if space.is_singular and elements.shape == directions.shape:
         # No element has the rest of the coordinates, so the model may be flatter than its core.
         directions = space.coordinates(elements.reshape(-1, *space.element_shape))
         sizes = jnp.maximum(lengths(directions), 1e-3)[:, None]

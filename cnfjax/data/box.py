@@ -1,15 +1,17 @@
-"""The coordinates and the walls that keep a slope in its box."""
+"""The coordinates and the halfspaces that keep a slope in its box."""
 
 import numpy as np
 from scipy.linalg import block_diag
 
-from cnfjax.data.constraints import Shape
+from cnfjax.data.constraints import SlopeConstraints
 from cnfjax.data.samples import Samples
 from cnfjax.data.whitening import Metric, Whitening
-from cnfjax.solvers.subgradient import Walls
+from cnfjax.solvers.subgradient import Halfspaces
 
 
-def widen(hull: Whitening, samples: Samples, shape: Shape) -> tuple[Whitening, Walls]:
+def extend_for_box(
+    hull: Whitening, samples: Samples, shape: SlopeConstraints
+) -> tuple[Whitening, Halfspaces]:
     """Add the directions across the hull that a slope may need in order to stay in its box.
 
     They change nothing at the samples. Without them, (1, 0) on a simplex would be (0.5, -0.5).
@@ -19,13 +21,13 @@ def widen(hull: Whitening, samples: Samples, shape: Shape) -> tuple[Whitening, W
     widths = np.where(varies, widths, widths[varies].min() if varies.any() else 1.0)
     entries = np.flatnonzero(shape.bounded)
     if len(entries) == 0:
-        return hull, Walls(np.empty((hull.rank, 0)), np.empty(0))
+        return hull, Halfspaces(np.empty((hull.rank, 0)), np.empty(0))
     if hull.rank < len(widths):
-        basis, needed = hull.axes(), entries if shape.space._is_diagonal else np.arange(len(widths))
+        basis, needed = hull.axes(), entries if shape.space.is_diagonal else np.arange(len(widths))
         across = -basis[:, needed].T @ basis
         across[np.arange(len(needed)), needed] += 1
-        _, strengths, axes = np.linalg.svd(across, full_matrices=False)
-        axes = axes[strengths > 1e-10][: len(widths) - hull.rank]
+        _, singular_values, axes = np.linalg.svd(across, full_matrices=False)
+        axes = axes[singular_values > 1e-10][: len(widths) - hull.rank]
         scales, extra = np.linalg.norm(axes * widths, axis=1), np.eye(len(axes))
         hull = Whitening(
             np.pad(hull.points, ((0, 0), (0, len(axes)))),
@@ -37,9 +39,11 @@ def widen(hull: Whitening, samples: Samples, shape: Shape) -> tuple[Whitening, W
             hull.rank,
         )
     # On this scale, crossing every wall by some amount moves a plane by less than that amount.
-    sizes = np.sqrt((shape.space._matrix**2).sum(0)[entries])
+    sizes = np.sqrt((shape.space.coordinate_matrix**2).sum(0)[entries])
     widths = np.maximum(widths[entries] / sizes, np.ptp(samples.centred[:, entries], axis=0))
     normals = shape.partials(hull.to_user)[:, entries] * widths * len(entries)
     limits = np.concatenate([side[entries] * widths for side in (shape.high, -shape.low)])
     exists = np.isfinite(limits)
-    return hull, Walls(np.hstack([normals, -normals])[:, exists], len(entries) * limits[exists])
+    return hull, Halfspaces(
+        np.hstack([normals, -normals])[:, exists], len(entries) * limits[exists]
+    )

@@ -20,7 +20,7 @@ _ROOM = 1e-4
 
 
 @dataclass(frozen=True)
-class Shape:
+class SlopeConstraints:
     """Slopes are those of `Samples.values`, so they include its sign, and are in coordinates.
 
     `low` and `high` bound their partial derivatives, which are by the entries of an element.
@@ -32,7 +32,7 @@ class Shape:
     space: Space
 
     @classmethod
-    def ball(cls, dim: int, lipschitz: float | None) -> "Shape":
+    def ball(cls, dim: int, lipschitz: float | None) -> "SlopeConstraints":
         return cls(np.full(dim, -np.inf), np.full(dim, np.inf), lipschitz, Euclidean(dim))
 
     @property
@@ -41,37 +41,39 @@ class Shape:
         return np.isfinite(self.low) | np.isfinite(self.high)
 
     @functools.cached_property
-    def flattest(self) -> Floats:
+    def least_norm_slope(self) -> Floats:
         partials = np.clip(0.0, self.low, self.high)
-        if partials.any() and not self.space._is_diagonal:
-            lifts, unit = self.space._lift(np.eye(len(partials))).T, np.abs(partials).max()
+        if partials.any() and not self.space.is_diagonal:
+            lifts, unit = self.space.riesz_map(np.eye(len(partials))).T, np.abs(partials).max()
             box = self.low / unit, np.nextafter(self.high / unit, np.inf)
             found = lsq_linear(lifts / np.abs(lifts).max(), 0 * partials, box, "bvls")
             partials = (unit * found.x).clip(self.low, self.high)
-        return self.space._lift(partials[None])[0]
+        return self.space.riesz_map(partials[None])[0]
 
     @property
-    def longest(self) -> float:
+    def max_norm(self) -> float:
         """A bound on the length of an allowed slope."""
         corner = np.maximum(-self.low, self.high)
-        if self.space._is_singular and self.space._is_diagonal:
-            corner = np.where(self.space._matrix.diagonal() > 0, corner, 0)
+        if self.space.is_singular and self.space.is_diagonal:
+            corner = np.where(self.space.coordinate_matrix.diagonal() > 0, corner, 0)
         if np.isinf(corner).any():
             return self.lipschitz or np.inf
-        sides = corner[None] if self.space._is_diagonal else np.diag(corner)
-        length = float(np.linalg.norm(np.abs(self.space._lift(sides)).sum(0)))
+        sides = corner[None] if self.space.is_diagonal else np.diag(corner)
+        length = float(np.linalg.norm(np.abs(self.space.riesz_map(sides)).sum(0)))
         return min(length, self.lipschitz or np.inf)
 
     def partials(self, slopes: Floats) -> Floats:
-        return slopes if isinstance(self.space, Euclidean) else slopes @ self.space._matrix
+        return (
+            slopes if isinstance(self.space, Euclidean) else slopes @ self.space.coordinate_matrix
+        )
 
-    def nearest(self, slopes: Floats) -> Floats:
+    def project(self, slopes: Floats) -> Floats:
         """Scale each slope down and clip it. In a diagonal space that is the projection."""
         clipped = self._clipped(slopes)
         if self.lipschitz is None:
             return clipped
         too_long = np.linalg.norm(clipped, axis=1) > self.lipschitz
-        base = 0.0 if self.space._is_diagonal else self.flattest
+        base = 0.0 if self.space.is_diagonal else self.least_norm_slope
         steps = slopes[too_long] - base
         fits = self.lipschitz / np.linalg.norm(steps, axis=1, keepdims=True)
         if self.bounded.any():
@@ -84,11 +86,11 @@ class Shape:
         clipped[too_long] = self._clipped(base + fits * steps)
         return clipped
 
-    def narrowed(self, sizes: Floats, dtype: np.dtype) -> "Shape":
+    def narrowed(self, sizes: Floats, dtype: np.dtype) -> "SlopeConstraints":
         """With room for rounding, between coordinates of these sizes and partial derivatives."""
         if isinstance(self.space, Euclidean) or not self.bounded.any():
             return self
-        margin = 8 * float(np.finfo(dtype).eps) * (sizes @ abs(self.space._matrix))
+        margin = 8 * float(np.finfo(dtype).eps) * (sizes @ abs(self.space.coordinate_matrix))
         margin = np.minimum(margin, (self.high - self.low) / 2)
         low = self.low + margin
         return replace(self, low=low, high=np.maximum(self.high - margin, low))
@@ -99,7 +101,7 @@ class Shape:
         margin = 1 + 2.5 * norm_rounding(slopes.shape[1], dtype)
         radius = None if self.lipschitz is None else self.lipschitz / margin
         inner = replace(self.narrowed(np.abs(slopes).max(0), dtype), lipschitz=radius)
-        slopes = inner.nearest(slopes)
+        slopes = inner.project(slopes)
         if (steepest := np.abs(slopes).max()) > np.finfo(dtype).max:
             raise ValueError(
                 f"A slope of {steepest:.3g} is beyond {dtype}. Change the units of x or y."
@@ -115,23 +117,27 @@ class Shape:
     def _clipped(self, slopes: Floats) -> Floats:
         if not self.bounded.any():
             return slopes.copy()
-        return self.space._lift(self.partials(slopes).clip(self.low, self.high))
+        return self.space.riesz_map(self.partials(slopes).clip(self.low, self.high))
 
 
-def read_shape(
+def read_constraints(
     space: Space,
     lipschitz: Any,
     monotone: Any,
     slope_bounds: Any,
     concave: bool,
     columns: tuple[str, ...] | None = None,
-) -> Shape:
+) -> SlopeConstraints:
     lipschitz = None if lipschitz is None else positive_number("lipschitz", lipschitz)
     low, high = _read_box(space.element_shape, monotone, slope_bounds, columns)
-    if space._is_singular:
+    if space.is_singular:
         low, high = _on_seen_entries(space, low, high)
-    shape = Shape(-high, -low, lipschitz, space) if concave else Shape(low, high, lipschitz, space)
-    least = float(np.linalg.norm(shape.flattest))
+    shape = (
+        SlopeConstraints(-high, -low, lipschitz, space)
+        if concave
+        else SlopeConstraints(low, high, lipschitz, space)
+    )
+    least = float(np.linalg.norm(shape.least_norm_slope))
     if lipschitz is not None and least > (1 - _ROOM) * lipschitz:
         raise ValueError(
             f"slope_bounds and lipschitz={lipschitz:g} leave no room: the shortest slope within "
@@ -142,12 +148,12 @@ def read_shape(
 
 def _on_seen_entries(space: Space, low: Floats, high: Floats) -> tuple[Floats, Floats]:
     """A model's slope is zero along an element of length zero, whatever its bounds."""
-    if not space._is_diagonal and np.isfinite([low, high]).any():
+    if not space.is_diagonal and np.isfinite([low, high]).any():
         raise ValueError(
             "monotone and slope_bounds need a space whose matrix is not singular, and this one is, "
             "to within rounding. Add a small multiple of the identity, or use fewer centers."
         )
-    is_unseen = space._matrix.diagonal() == 0
+    is_unseen = space.coordinate_matrix.diagonal() == 0
     if (clash := is_unseen & ((low > 0) | (high < 0))).any():
         raise ValueError(
             f"slope_bounds rules out 0 in entry {clash.argmax()}, which has a weight of zero, so "

@@ -32,7 +32,7 @@ def conflicting_values(samples: Samples, low: int, high: int) -> Contradiction:
 
 def no_subgradient(samples: Samples, sample: int, proof: Projection) -> Contradiction:
     gap = samples.values[sample] - proof.weights @ samples.values[proof.rows]
-    if proof.walled:
+    if proof.uses_halfspaces:
         return Contradiction(
             f"No {_shape(samples)} function with the stated monotone and slope_bounds passes "
             f"through the data: from row {samples.rows[sample]} to the average of "
@@ -60,14 +60,14 @@ def too_steep(
 ) -> Contradiction:
     rise = samples.values[sample] - proof.weights @ samples.values[proof.rows]
     run = np.linalg.norm(samples.points[sample] - proof.weights @ samples.points[proof.rows])
-    is_plain = not proof.walled and run > 0
+    is_plain = not proof.uses_halfspaces and run > 0
     # The solver allowed for noise, which the message should not show.
     smallest = max(smallest, rise / run) if is_plain else smallest
     return Contradiction(
         f"No {_shape(samples)} function with lipschitz={lipschitz:g} passes through the data: the "
         f"smallest feasible constant is {_rounded_up(smallest)}, the slope between row "
         f"{samples.rows[sample]} and the average of {_combination(samples, proof)}"
-        f"{', given the bounds on single slopes' if proof.walled else ''}. "
+        f"{', given the bounds on single slopes' if proof.uses_halfspaces else ''}. "
         "Raise lipschitz or leave it out.",
         rise - lipschitz * run if is_plain else 0.0,
     )

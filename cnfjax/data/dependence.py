@@ -24,7 +24,7 @@ _SIGNIFICANCE = 1e-4
 _MAX_ROWS, _MAX_CENTRES, _MAX_AXES = 2000, 100, 32
 
 
-class Evidence(NamedTuple):
+class DependenceTest(NamedTuple):
     """Some rows with distinct points, and the mean value and total weight at each."""
 
     rows: Indices
@@ -32,19 +32,21 @@ class Evidence(NamedTuple):
     weights: Floats
 
     @classmethod
-    def of(cls, starts: Indices, values: Floats, weights: Floats) -> "Evidence":
+    def of(cls, starts: Indices, values: Floats, weights: Floats) -> "DependenceTest":
         totals = np.add.reduceat(weights, starts)
         means = np.add.reduceat(weights * values, starts) / totals
         chosen = np.s_[:: -(-len(starts) // _MAX_ROWS)]
         return cls(starts[chosen], means[chosen], totals[chosen])
 
-    def real_axes(self, placed: Floats, strengths: Floats) -> NDArray[np.bool_]:
+    def real_axes(self, placed: Floats, singular_values: Floats) -> NDArray[np.bool_]:
         """Which principal axes to keep, from the points' coordinates and the singular values."""
-        placed, is_real = placed[self.rows] / strengths, np.ones(len(strengths), bool)
-        for start, end in itertools.pairwise([*self._thin_groups(strengths), len(strengths)]):
+        placed, is_real = placed[self.rows] / singular_values, np.ones(len(singular_values), bool)
+        for start, end in itertools.pairwise(
+            [*self._thin_groups(singular_values), len(singular_values)]
+        ):
             wide, thin = placed[:, :start][:, is_real[:start]], placed[:, start:end]
             # Rounding is erratic. A smooth function of the wide axes, such as x^2, is a feature.
-            is_feature = strengths[start] > _RESOLVED and _is_smooth(wide, thin[:, 0])
+            is_feature = singular_values[start] > _RESOLVED and _is_smooth(wide, thin[:, 0])
             is_real[start:end] = is_feature or self.depends_on(thin, wide)
         return is_real
 
@@ -62,14 +64,16 @@ class Evidence(NamedTuple):
         extra = _span(_beyond(known, roots * np.hstack([thin, np.square(thin)])))
         return _explains(extra, left, len(left) - known.shape[1], least_share=0.05)
 
-    def _thin_groups(self, strengths: Floats) -> Indices:
+    def _thin_groups(self, singular_values: Floats) -> Indices:
         """The first axis of each group that is thinner than chance would make it."""
-        axes, gaps = np.arange(1, len(strengths)), strengths[:-1] / strengths[1:]
+        axes, gaps = np.arange(1, len(singular_values)), singular_values[:-1] / singular_values[1:]
         # N points in general position leave a gap g before axis k of r with a probability of about
         # g^-((N - 1 - k) (r - k)).
-        surprise = (len(self.rows) - 1 - axes) * (len(strengths) - axes) * np.log10(gaps)
-        is_apart = (strengths[1:] < THIN) & (gaps >= _GAP) & (surprise >= 6)
-        return axes[is_apart | ((strengths[:-1] >= _RESOLVED) & (strengths[1:] < _RESOLVED))]
+        surprise = (len(self.rows) - 1 - axes) * (len(singular_values) - axes) * np.log10(gaps)
+        is_apart = (singular_values[1:] < THIN) & (gaps >= _GAP) & (surprise >= 6)
+        return axes[
+            is_apart | ((singular_values[:-1] >= _RESOLVED) & (singular_values[1:] < _RESOLVED))
+        ]
 
 
 def _is_smooth(wide: Floats, target: Floats) -> bool:
@@ -87,8 +91,8 @@ def _features(points: Floats) -> Floats:
 def _span(columns: Floats) -> Floats:
     """An orthonormal basis."""
     lengths = np.maximum(np.linalg.norm(columns, axis=0), 1e-300)
-    basis, strengths, _ = np.linalg.svd(columns / lengths, full_matrices=False)
-    return basis[:, strengths > 1e-9]
+    basis, singular_values, _ = np.linalg.svd(columns / lengths, full_matrices=False)
+    return basis[:, singular_values > 1e-9]
 
 
 def _beyond(basis: Floats, targets: Floats) -> Floats:

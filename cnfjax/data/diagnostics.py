@@ -6,7 +6,7 @@ import numpy as np
 from scipy.special import fdtrc
 
 from cnfjax.arrays import Floats, Indices
-from cnfjax.data.constraints import Shape
+from cnfjax.data.constraints import SlopeConstraints
 from cnfjax.data.samples import Samples
 from cnfjax.data.standard import Standard
 
@@ -15,7 +15,7 @@ _MAX_ROWS, _MAX_AXES = 20_000, 32
 _KNOTS = 0.25, 0.5, 0.75
 
 
-def warn_if_bent_wrongly(samples: Samples, standard: Standard, residuals: Floats) -> None:
+def warn_if_wrong_curvature(samples: Samples, standard: Standard, residuals: Floats) -> None:
     """Warn if, along some direction, the values curve down and the model has missed that.
 
     Either sign alone would mislead: noise or a skewed design can tilt the first, and a model that
@@ -25,9 +25,9 @@ def warn_if_bent_wrongly(samples: Samples, standard: Standard, residuals: Floats
     points, root = standard.points[rows], np.sqrt(samples.weights[rows])[:, None]
     affine = np.column_stack([np.ones(len(rows)), points]) * root
     freedom = len(rows) - affine.shape[1] - 1
-    if freedom < 1 or not standard.gain:
+    if freedom < 1 or not standard.y_scale:
         return
-    targets = np.column_stack([standard.values[rows], residuals[rows] / standard.gain]) * root
+    targets = np.column_stack([standard.values[rows], residuals[rows] / standard.y_scale]) * root
     trend = np.linalg.lstsq(affine, targets[:, 0])[0][1:]
     columns = points @ standard.decoder[:, :_MAX_AXES]
     along = np.column_stack([points @ trend, points[:, :_MAX_AXES], columns])
@@ -65,7 +65,7 @@ def warn_if_bent_wrongly(samples: Samples, standard: Standard, residuals: Floats
 
 def warn_if_too_steep(
     samples: Samples,
-    shape: Shape,
+    shape: SlopeConstraints,
     standard: Standard,
     residuals: Floats,
     influences: Floats,
@@ -76,11 +76,11 @@ def warn_if_too_steep(
     At the best fit without them, the loss's derivatives (`influences`) are uncorrelated with x.
     Unless a penalty has shrunk the model, they are uncorrelated with its values too.
     """
-    if (shape.lipschitz is None and not shape.bounded.any()) or not standard.gain:
+    if (shape.lipschitz is None and not shape.bounded.any()) or not standard.y_scale:
         return
     rows = _some_rows(len(residuals))
     weights, values = samples.weights[rows], samples.values[rows]
-    fitted = [] if is_shrunk else [(values - residuals[rows]) / standard.gain]
+    fitted = [] if is_shrunk else [(values - residuals[rows]) / standard.y_scale]
     table = np.column_stack(
         [influences[rows], residuals[rows], values, standard.points[rows], *fitted]
     )
@@ -92,7 +92,7 @@ def warn_if_too_steep(
     # A bound that binds a little is what it is there for. The trend must be much of y, or else
     # visible and nearly all that the model misses.
     least = min(0.2 * totals[2], max(0.01 * totals[2], 0.85 * totals[1]))
-    if rank == 0 or freedom < 1 or explained[1] <= max(least, 1e-24 * standard.gain**2):
+    if rank == 0 or freedom < 1 or explained[1] <= max(least, 1e-24 * standard.y_scale**2):
         return
     ratio = explained[0] / max(totals[0] - explained[0], 1e-300) * freedom / rank
     if fdtrc(rank, freedom, min(ratio, 1e300)) < 1e-4:

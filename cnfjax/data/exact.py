@@ -4,9 +4,9 @@ import numpy as np
 
 from cnfjax.arrays import Floats, Indices
 from cnfjax.data import contradictions
-from cnfjax.data.constraints import Shape
+from cnfjax.data.constraints import SlopeConstraints
 from cnfjax.data.samples import Samples
-from cnfjax.host.kernel import Tables
+from cnfjax.host.kernel import HostKernel
 from cnfjax.precision import SINGLE
 
 # How far a slope may be off through a solver's or a file's noise, as a share of its size.
@@ -14,17 +14,22 @@ _NOISE = 1e-6
 
 
 def check_slopes(
-    name: str, partials: Floats, steps: Floats, rows: Indices, samples: Samples, shape: Shape
+    name: str,
+    partials: Floats,
+    steps: Floats,
+    rows: Indices,
+    samples: Samples,
+    shape: SlopeConstraints,
 ) -> float:
     """Refuse slopes outside the stated shape by more than noise; return the longest's length.
 
     `steps` is how coarsely each column was rounded.
     """
-    lengths = np.linalg.norm(samples.space._lift(partials), axis=1)
+    lengths = np.linalg.norm(samples.space.riesz_map(partials), axis=1)
     longest, sizes = float(lengths.max()), np.abs(partials).max(0)
     if shape.lipschitz is not None:
         steps_of_any_type = np.maximum(steps, SINGLE * sizes)[None]
-        rounding = 2 * np.linalg.norm(samples.space._lift(steps_of_any_type))
+        rounding = 2 * np.linalg.norm(samples.space.riesz_map(steps_of_any_type))
         if longest > shape.lipschitz * (1 + _NOISE) + rounding:
             raise contradictions.long_slope(name, rows[lengths.argmax()], longest, shape.lipschitz)
     if not shape.bounded.any():
@@ -42,12 +47,12 @@ def check_slopes(
     return longest
 
 
-def overshoots(
-    samples: Samples, tables: Tables, slopes: Floats, owners: Indices
+def tangent_violations(
+    samples: Samples, kernel: HostKernel, slopes: Floats, owners: Indices
 ) -> tuple[Floats, Indices]:
     """How far the plane through each of `owners` passes above another sample, and above which."""
     slopes, points, values = slopes[owners], samples.points, samples.values
-    _, crossed = tables.best_planes(slopes, points, -values, "checking slopes")
+    _, crossed = kernel.best_planes(slopes, points, -values, "checking slopes")
     rises = np.einsum("nd,nd->n", slopes, points[crossed] - points[owners])
     return rises - (values[crossed] - values[owners]), crossed
 

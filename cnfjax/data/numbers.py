@@ -44,7 +44,7 @@ class Numbers(NamedTuple):
         single = self.nearest.astype(np.float32) if is_short else self.nearest
         return single if (single == self.nearest).all() else self.nearest
 
-    def less(self, origin: Floats | float) -> Floats:
+    def minus(self, origin: Floats | float) -> Floats:
         return self.nearest - origin + self.remainders
 
     def centre(self, dtype: np.dtype, exact: bool) -> Floats:
@@ -59,7 +59,7 @@ class Numbers(NamedTuple):
 
     def sizes(self, origin: Floats) -> Floats:
         """What rounding is relative to. Integers are rounded only after they are centred."""
-        return np.abs(self.less(np.where(self.precision == 0, origin, 0))).max(0)
+        return np.abs(self.minus(np.where(self.precision == 0, origin, 0))).max(0)
 
     def steps(self, origin: Floats) -> Floats:
         """For each column, a bound on the spacing of the numbers that it was rounded to."""

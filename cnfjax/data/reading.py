@@ -44,12 +44,12 @@ def read_samples(
 
     sign = -1 if concave else 1
     origin, offset = x.centre(dtype, exact), y.centre(dtype, exact)
-    magnitudes = abs(space._matrix)
+    magnitudes = abs(space.coordinate_matrix)
     return Samples(
         x=x,
         y=y,
-        points=space._place(x.less(origin)),
-        values=sign * y.less(offset)[:, 0],
+        points=space.to_coordinates(x.minus(origin)),
+        values=sign * y.minus(offset)[:, 0],
         partials=sign * slopes[0].nearest if slopes else None,
         rows=used[firsts],
         weights=np.bincount(places, weights[used]).astype(np.float64),
@@ -107,8 +107,8 @@ def read_slopes(
             f"{name} is shaped {array.shape}, but the rows of x are shaped {element_shape}."
         )
     array = array.reshape(-1, size)
-    if space is not None and space._is_singular:
-        unseen = np.linalg.norm(array - space._lift(array) @ space._matrix, axis=1)
+    if space is not None and space.is_singular:
+        unseen = np.linalg.norm(array - space.riesz_map(array) @ space.coordinate_matrix, axis=1)
         if unseen.max() > 1e-4 * np.linalg.norm(array, axis=1).max():
             raise ValueError(
                 f"Row {unseen.argmax()} of {name} has a slope along an element of length zero, so "

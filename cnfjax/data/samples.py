@@ -9,10 +9,10 @@ import jax
 import numpy as np
 
 from cnfjax.arrays import Floats, Indices
-from cnfjax.data.dependence import Evidence
+from cnfjax.data.dependence import DependenceTest
 from cnfjax.data.numbers import Numbers
 from cnfjax.data.whitening import Whitening, whiten
-from cnfjax.host.kernel import Tables
+from cnfjax.host.kernel import HostKernel
 from cnfjax.models import Core, Functional
 from cnfjax.numerics import rounded_basis
 from cnfjax.precision import DOUBLE, SINGLE
@@ -66,7 +66,7 @@ class Samples:
     basis: Floats | None = None
     residual: float = 0.0
     confinement: Floats | None = None
-    given_hull: Whitening | None = None
+    given_whitening: Whitening | None = None
 
     @property
     def elements(self) -> Floats:
@@ -76,14 +76,14 @@ class Samples:
     @functools.cached_property
     def centred(self) -> Floats:
         """`x - origin`, in entries and not in coordinates."""
-        return self.x.less(self.origin.ravel())
+        return self.x.minus(self.origin.ravel())
 
     @functools.cached_property
-    def hull(self) -> Whitening:
+    def whitening(self) -> Whitening:
         """Without the directions that are only rounding in columns that depend on each other."""
-        if self.given_hull is not None:
-            return self.given_hull
-        evidence = Evidence.of(self.starts_of_distinct_points(), self.values, self.weights)
+        if self.given_whitening is not None:
+            return self.given_whitening
+        evidence = DependenceTest.of(self.starts_of_distinct_points(), self.values, self.weights)
         hull = whiten(self.points, self.point_step, evidence)
         # A column that varies only in the last places of a short type counts if y depends on it.
         spreads = self.points.std(0)
@@ -95,7 +95,7 @@ class Samples:
         return hull
 
     @functools.cached_property
-    def whole_hull(self) -> Whitening:
+    def full_whitening(self) -> Whitening:
         """With every direction that the type of `x` resolves."""
         return whiten(self.points, self.point_step)
 
@@ -105,7 +105,7 @@ class Samples:
             return 0
         starts = self.starts_of_distinct_points()
         rows = starts[:: -(-len(starts) // 320)]
-        evidence = Evidence(np.arange(len(rows)), self.values[rows], self.weights[rows])
+        evidence = DependenceTest(np.arange(len(rows)), self.values[rows], self.weights[rows])
         return whiten(self.points[rows], self.point_step, None if whole else evidence).rank
 
     @functools.cached_property
@@ -115,7 +115,7 @@ class Samples:
 
     def slopes(self, partials: Floats) -> Floats:
         """From partial derivatives to the coordinates of the points."""
-        slopes = self.space._lift(partials)
+        slopes = self.space.riesz_map(partials)
         if self.basis is not None:
             return slopes @ self.basis.T
         return (
@@ -138,9 +138,9 @@ class Samples:
             columns=self.x.columns,
         )
 
-    def residuals(self, model: Functional, tables: Tables) -> Floats:
+    def residuals(self, model: Functional, kernel: HostKernel) -> Floats:
         """`values` less those of the model, which is evaluated as a user would."""
-        predicted = tables.values(model, self.elements, self.x.remainders)
+        predicted = kernel.values(model, self.elements, self.x.remainders)
         return self.values - self.sign * (predicted - self.offset)
 
     @property
@@ -189,7 +189,7 @@ class Samples:
     def model_rounding(self, slopes: Floats) -> float:
         """How far storing and evaluating such planes in `dtype` can move them at a sample."""
         reach = np.abs(self.points).max(0)
-        terms = (len(reach) + 16) * reach + (1 if self.space._is_diagonal else 16) * self.point_size
+        terms = (len(reach) + 16) * reach + (1 if self.space.is_diagonal else 16) * self.point_size
         size = (np.abs(slopes) @ terms).max() + abs(self.offset) + 2 * np.abs(self.values).max()
         return float(np.finfo(self.dtype).eps * size)
 
@@ -207,7 +207,7 @@ def warn_if_independent(samples: Samples) -> None:
     count = len(samples.starts_of_distinct_points())
     if samples.partials is not None:
         return
-    if count <= samples.points.shape[1] + 1 and count <= samples.hull.rank + 1:
+    if count <= samples.points.shape[1] + 1 and count <= samples.whitening.rank + 1:
         warnings.warn(
             "The points are affinely independent, so any values look convex and the samples show "
             "no curvature. That takes more samples than dimensions.",

@@ -6,8 +6,8 @@ from typing import NamedTuple
 import numpy as np
 
 from cnfjax.arrays import Floats
-from cnfjax.data.box import widen
-from cnfjax.data.constraints import Shape
+from cnfjax.data.box import extend_for_box
+from cnfjax.data.constraints import SlopeConstraints
 from cnfjax.data.samples import Samples
 
 _MAX_AXES = 512
@@ -18,11 +18,11 @@ class Standard(NamedTuple):
 
     Attributes:
         points: `samples.points @ encoder`, shaped (N, rank).
-        values: `samples.values / gain`.
+        values: `samples.values / y_scale`.
         gradients: Those of `values` with respect to `points`, if given.
         encoder: Shaped (d, rank). `slope @ encoder.T` is the shortest user's slope with its effect.
         decoder: `points @ decoder` gives `samples.points` back.
-        gain: Zero if the samples show nothing but a constant.
+        y_scale: Zero if the samples show nothing but a constant.
     """
 
     points: Floats
@@ -30,13 +30,13 @@ class Standard(NamedTuple):
     gradients: Floats | None
     encoder: Floats
     decoder: Floats
-    gain: float
+    y_scale: float
 
 
-def standardise(samples: Samples, shape: Shape) -> Standard:
+def standardise(samples: Samples, shape: SlopeConstraints) -> Standard:
     """With a box, the coordinates include the directions across the hull that it needs."""
     count, dim = samples.points.shape
-    hull = samples.hull
+    hull = samples.whitening
     variances = np.square(hull.standard.scales)
     is_boxed = shape.bounded.any()
     if is_boxed and min(hull.rank + shape.bounded.sum(), dim) > _MAX_AXES:
@@ -60,18 +60,18 @@ def standardise(samples: Samples, shape: Shape) -> Standard:
     decoder = centred.T @ samples.points / np.maximum(np.square(centred).sum(0), 1e-300)[:, None]
 
     if is_boxed:
-        across = widen(hull, samples, shape)[0].to_user[hull.rank :]
+        across = extend_for_box(hull, samples, shape)[0].to_user[hull.rank :]
         # A change of width / 3.5 in a column is about one standard deviation.
         encoder = np.hstack([encoder, 3.5 * across.T])
         decoder = np.vstack([decoder, across / np.square(across).sum(1, keepdims=True) / 3.5])
         points = np.pad(points, ((0, 0), (0, len(across))))
 
     gradients = None if samples.gradients is None else samples.gradients @ decoder.T
-    gain = float(np.sqrt(np.square(samples.values).mean()))
+    y_scale = float(np.sqrt(np.square(samples.values).mean()))
     if np.ptp(samples.values) == 0:
-        gain = 0.0 if gradients is None else float(np.abs(gradients).max())
+        y_scale = 0.0 if gradients is None else float(np.abs(gradients).max())
     if is_boxed:
-        gain = max(gain, float(np.abs(shape.flattest) @ np.abs(decoder).max(0)))
-    values = samples.values / gain if gain else np.zeros(count)
-    gradients = None if gradients is None else gradients / (gain or 1)
-    return Standard(points, values, gradients, encoder, decoder, gain)
+        y_scale = max(y_scale, float(np.abs(shape.least_norm_slope) @ np.abs(decoder).max(0)))
+    values = samples.values / y_scale if y_scale else np.zeros(count)
+    gradients = None if gradients is None else gradients / (y_scale or 1)
+    return Standard(points, values, gradients, encoder, decoder, y_scale)

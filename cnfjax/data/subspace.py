@@ -7,7 +7,7 @@ import numpy as np
 
 from cnfjax.arguments import positive_number
 from cnfjax.arrays import Floats
-from cnfjax.data.constraints import Shape
+from cnfjax.data.constraints import SlopeConstraints
 from cnfjax.data.dependence import THIN
 from cnfjax.data.samples import Samples
 from cnfjax.data.whitening import MAX_SCALE_RATIO, Whitening, principal_axes
@@ -16,9 +16,9 @@ from cnfjax.data.whitening import MAX_SCALE_RATIO, Whitening, principal_axes
 _WIDE = 128
 
 
-def confine(
-    samples: Samples, shape: Shape, alpha: Any, has_slopes: bool = False
-) -> tuple[Samples, Shape]:
+def restrict_to_subspace(
+    samples: Samples, shape: SlopeConstraints, alpha: Any, has_slopes: bool = False
+) -> tuple[Samples, SlopeConstraints]:
     """Project the samples on V_d; and use a basis of it for coordinates, if that is much cheaper.
 
     Projecting a slope would break a box, and lose a part of one that the user gave. So with a box,
@@ -29,12 +29,12 @@ def confine(
         samples = _projected(samples, axes_within(samples, alpha), not is_boxed)
     if is_boxed or (has_slopes and alpha is None) or samples.points.shape[1] <= _WIDE:
         return samples, shape
-    if not 0 < 2 * samples.hull.rank <= samples.points.shape[1]:
+    if not 0 < 2 * samples.whitening.rank <= samples.points.shape[1]:
         return samples, shape
-    spreads = samples.points.std(0)[samples.hull.to_user.any(0)]
+    spreads = samples.points.std(0)[samples.whitening.to_user.any(0)]
     if spreads.max() > MAX_SCALE_RATIO * spreads.min():
         return samples, shape  # a basis would mix the narrow columns into the wide ones' rounding
-    return _rebased(samples), Shape.ball(samples.hull.rank, shape.lipschitz)
+    return _rebased(samples), SlopeConstraints.ball(samples.whitening.rank, shape.lipschitz)
 
 
 def axes_within(samples: Samples, alpha: Any) -> Floats:
@@ -50,26 +50,26 @@ def axes_within(samples: Samples, alpha: Any) -> Floats:
     return axes
 
 
-def extent(samples: Samples, hull: Whitening | None = None) -> dict[str, Any]:
+def subspace_summary(samples: Samples, hull: Whitening | None = None) -> dict[str, Any]:
     """A report's `dimension` and `residual`, for the samples' own hull or for another."""
-    hull = hull or samples.hull
+    hull = hull or samples.whitening
     left = _distance(samples, hull.axes()) if samples.basis is None else 0.0
     return {"dimension": hull.rank, "residual": float(np.hypot(samples.residual, left))}
 
 
 def rounding_across(samples: Samples) -> float:
     """How far the points lie from their hull, if it leaves out what is only coarse rounding."""
-    whole = samples.whole_hull
-    if whole.standard.scales.min(initial=1) >= THIN or samples.hull.rank >= whole.rank:
+    whole = samples.full_whitening
+    if whole.standard.scales.min(initial=1) >= THIN or samples.whitening.rank >= whole.rank:
         return 0.0
-    return _distance(samples, samples.hull.axes())
+    return _distance(samples, samples.whitening.axes())
 
 
-def onto_hull(samples: Samples) -> Samples:
+def project_on_span(samples: Samples) -> Samples:
     """The samples without their rounding across the hull, where a box may force a slope."""
-    moved = _projected(samples, samples.hull.axes(), slopes_too=False)
+    moved = _projected(samples, samples.whitening.axes(), slopes_too=False)
     residual = float(np.hypot(samples.residual, moved.residual))
-    return dataclasses.replace(moved, residual=residual, given_hull=samples.hull)
+    return dataclasses.replace(moved, residual=residual, given_whitening=samples.whitening)
 
 
 def _projected(samples: Samples, axes: Floats, slopes_too: bool) -> Samples:
@@ -83,7 +83,7 @@ def _projected(samples: Samples, axes: Floats, slopes_too: bool) -> Samples:
 
 
 def _rebased(samples: Samples) -> Samples:
-    basis = samples.hull.axes()
+    basis = samples.whitening.axes()
     return dataclasses.replace(
         samples,
         points=samples.at_each_point(lambda x: x @ basis.T),
@@ -92,7 +92,7 @@ def _rebased(samples: Samples) -> Samples:
         # Errors in different entries are independent.
         point_step=np.sqrt(np.square(basis) @ np.square(samples.point_step)),
         point_size=np.abs(basis) @ samples.point_size,
-        given_hull=samples.hull._replace(to_user=samples.hull.to_user @ basis.T),
+        given_whitening=samples.whitening._replace(to_user=samples.whitening.to_user @ basis.T),
     )
 
 

@@ -6,7 +6,7 @@ from typing import NamedTuple
 import numpy as np
 
 from cnfjax.arrays import Floats
-from cnfjax.data.dependence import Evidence
+from cnfjax.data.dependence import DependenceTest
 
 # A column this small beside the largest is what is left of a zero, such as sin(pi).
 _NEGLIGIBLE = 1e-14
@@ -55,7 +55,7 @@ class Whitening(NamedTuple):
         return np.linalg.qr(self.to_user.T).Q.T
 
 
-def whiten(points: Floats, steps: Floats, evidence: Evidence | None = None) -> Whitening:
+def whiten(points: Floats, steps: Floats, evidence: DependenceTest | None = None) -> Whitening:
     """Directions in which the samples vary by no more than their rounding `steps` are left out.
 
     With `evidence`, so are those that it takes for coarser rounding.
@@ -67,22 +67,22 @@ def whiten(points: Floats, steps: Floats, evidence: Evidence | None = None) -> W
     standard = centred[:, varies] / spread / np.sqrt(len(centred))
     # With more columns than rows, the errors of many columns pile up along each axis.
     variances = np.square(steps[varies] / spread) * max(1, len(spread) / len(points))
-    for strengths, axes in principal_axes(standard):
-        kept = strengths > np.maximum(
-            np.sqrt(axes**2 @ variances), 1e-13 * strengths.max(initial=0)
+    for singular_values, axes in principal_axes(standard):
+        kept = singular_values > np.maximum(
+            np.sqrt(axes**2 @ variances), 1e-13 * singular_values.max(initial=0)
         )
         if evidence is not None:
-            kept[kept] = evidence.real_axes(standard @ axes[kept].T, strengths[kept])
+            kept[kept] = evidence.real_axes(standard @ axes[kept].T, singular_values[kept])
         if kept.sum() + 8 <= len(kept):
             break
 
     capped = np.minimum(spread, MAX_SCALE_RATIO * spread.min(initial=np.inf))
-    factor = strengths[kept, None] * axes[kept] * capped
+    factor = singular_values[kept, None] * axes[kept] * capped
     rotation, scales, user_axes = np.linalg.svd(factor, full_matrices=False)
     to_user = np.zeros((len(scales), centred.shape[1]))
     to_user[:, varies] = user_axes / scales[:, None] * (capped / spread)
     user = Metric(np.eye(len(scales)), scales)
-    scaled = Metric(rotation.T, strengths[kept])
+    scaled = Metric(rotation.T, singular_values[kept])
     return Whitening(centred @ to_user.T, to_user, user, scaled, len(scales))
 
 

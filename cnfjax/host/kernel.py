@@ -28,7 +28,7 @@ _SMALL_TABLE = 2**27
 _SCORES_PER_BLOCK = 2**16
 
 
-class Tables(NamedTuple):
+class HostKernel(NamedTuple):
     implementation: Implementation
     track: Track
     mesh: Mesh | None = None
@@ -64,7 +64,7 @@ class Tables(NamedTuple):
         dtype = np.promote_types(
             np.result_type(core.slopes.dtype, np.float32), core.intercepts.dtype
         )
-        points = read_space(model.space, model.element_shape)._place(centred.astype(dtype))
+        points = read_space(model.space, model.element_shape).to_coordinates(centred.astype(dtype))
         points = points if model.basis is None else points @ np.asarray(model.basis).T
         slopes = np.asarray(core.slopes, dtype).reshape(len(core.slopes), -1)
         values, _ = self.best_planes(
@@ -99,7 +99,7 @@ class Tables(NamedTuple):
         return np.asarray(result if self.mesh is None else process_allgather(result, tiled=True))
 
 
-def steepness(model: Functional) -> float:
+def planes_lipschitz_bound(model: Functional) -> float:
     """`lipschitz_bound` of a maximum of planes, from a fixed number of its longest slopes."""
     slopes = np.asarray(model.core.slopes)  # type: ignore[attr-defined]
     lengths = np.linalg.norm(slopes.astype(np.float64), axis=1)

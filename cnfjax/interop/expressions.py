@@ -84,7 +84,7 @@ def _convex_part(parts: Parts, step: Any) -> Any:
     """The core's value, at a flat step from the origin."""
     if parts.basis is None:
         return _expression(parts.in_entries().core, step)
-    return _expression(parts.core, parts.basis @ parts.space._matrix @ step)
+    return _expression(parts.core, parts.basis @ parts.space.coordinate_matrix @ step)
 
 
 def _expression(core: Core, x: Any) -> Any:

@@ -73,11 +73,11 @@ def encode(node: Any, path: str, arrays: dict[str, np.ndarray]) -> Any:
     if isinstance(node, spaces.Space):
         # Eigenvectors differ between machines, and a core is only right in its own coordinates.
         roots = (
-            {"factor": node._factor, "inverse": node._inverse}
+            {"factor": node.factor, "inverse": node.inverse_factor}
             if isinstance(node, spaces.Gram)
             else {}
         )
-        fields = node._arguments() | roots
+        fields = node.arguments() | roots
     else:
         fields = {field: getattr(node, field) for field in _KINDS[name][1].split()}
     if isinstance(node, _NAMED) and node.columns is not None:
@@ -98,5 +98,5 @@ def decode(node: Any, arrays: dict[str, np.ndarray]) -> Any:
     with jax.enable_x64(True):
         made = kind(**{name: decode(node[name], arrays) for name in fields})
     if isinstance(made, spaces.Gram):
-        made._adopt(decode(node["factor"], arrays), decode(node["inverse"], arrays))
+        made.set_factor(decode(node["factor"], arrays), decode(node["inverse"], arrays))
     return made if isinstance(made, Units) else jax.device_get(made)

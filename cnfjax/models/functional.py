@@ -95,7 +95,7 @@ class Functional(Model):
         if self.origin is not None:
             rows = rows - self.origin.reshape(1, -1)
         with jax.default_matmul_precision("highest"):
-            rows = read_space(self.space, self.element_shape)._place(rows)
+            rows = read_space(self.space, self.element_shape).to_coordinates(rows)
         if self.basis is not None:
             rows = contract("bn,dn->bd", rows, self.basis)
         if rows.shape[1] != math.prod(taken := self.core.element_shape):

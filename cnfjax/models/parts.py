@@ -54,7 +54,7 @@ class Parts(NamedTuple):
 
     def in_entries(self) -> Self:
         """With no basis and no space, so that slopes are partial derivatives."""
-        flat = self.in_coordinates().changed(lambda slopes: slopes @ self.space._matrix)
+        flat = self.in_coordinates().changed(lambda slopes: slopes @ self.space.coordinate_matrix)
         return flat._replace(space=Euclidean(self.space.element_shape))
 
     def around_zero(self) -> Self:

@@ -36,15 +36,15 @@ def regrid(model: Model, space: Space) -> Functional:
             "regrid moves a model from one L2 space to another, or from one Sobolev space to "
             f"another; not from {old or 'no space'} to {space!r}."
         )
-    _check_domains(old._axes, new._axes)
-    parts, pairs = unwrap(model), list(zip(old._axes, new._axes, strict=True))
+    _check_domains(old.axes, new.axes)
+    parts, pairs = unwrap(model), list(zip(old.axes, new.axes, strict=True))
     carry = _averages if isinstance(old, L2) else _interpolation
-    to_old = old._matrix @ _product([carry(*pair) for pair in pairs])
+    to_old = old.coordinate_matrix @ _product([carry(*pair) for pair in pairs])
     origin = _product([_interpolation(b, a) for a, b in pairs]) @ parts.origin
     if parts.basis is None:
-        core, basis = parts.changed(lambda slopes: new._lift(slopes @ to_old)).core, None
+        core, basis = parts.changed(lambda slopes: new.riesz_map(slopes @ to_old)).core, None
     else:
-        axes, mixing = np.linalg.qr(new._lift(parts.basis @ to_old).T)
+        axes, mixing = np.linalg.qr(new.riesz_map(parts.basis @ to_old).T)
         core = parts.changed(lambda slopes: slopes @ mixing.T).core
         basis = rounded_basis(axes.T, parts.dtype)
     cast = functools.partial(jnp.asarray, dtype=parts.dtype)

@@ -20,7 +20,7 @@ from cnfjax.data.numbers import read_numbers
 from cnfjax.data.reading import read_samples
 from cnfjax.data.samples import Samples, distinct_rows, warn_if_repair_is_large
 from cnfjax.fitting.reconstruct.report import ReconstructionReport
-from cnfjax.host.kernel import Tables, steepness
+from cnfjax.host.kernel import HostKernel, planes_lipschitz_bound
 from cnfjax.host.progress import tracker
 from cnfjax.models import Functional, MaxAffine, Model, apply
 from cnfjax.models.base import require_model
@@ -127,20 +127,20 @@ def _learn(
     samples: Samples, coherent: bool, probabilities: Any, tolerance: Any, progress: bool
 ) -> tuple[Functional, ReconstructionReport]:
     tolerance = 0.0 if tolerance is None else positive_number("tolerance", tolerance, or_zero=True)
-    tables, prior = Tables("auto", tracker(progress)), _read_prior(probabilities, samples)
-    positions = Positions(samples, prior, bool(coherent), tolerance, tables)
+    kernel, prior = HostKernel("auto", tracker(progress)), _read_prior(probabilities, samples)
+    positions = Positions(samples, prior, bool(coherent), tolerance, kernel)
     weightings = positions.weightings()
     slopes = exact_probabilities(weightings, samples.dtype)
     slopes = slopes[distinct_rows(slopes)[0]]
     risks, intercepts = samples.values + samples.offset, np.zeros(len(slopes))
     if not coherent:
-        intercepts = -tables.best_planes(slopes, samples.elements, -risks, "placing planes")[0]
+        intercepts = -kernel.best_planes(slopes, samples.elements, -risks, "placing planes")[0]
     arrays = slopes.astype(samples.dtype), rounded_down(intercepts, samples.dtype)
     model = Functional(MaxAffine(*jax.device_put(arrays)), columns=samples.x.columns)
     repair = positions.repair(weightings)
     warn_if_repair_is_large(samples, repair - tolerance, stacklevel=3)
 
-    errors = np.abs(samples.residuals(model, tables))
+    errors = np.abs(samples.residuals(model, kernel))
     size = max(np.abs(samples.elements).max(), np.abs(risks).max())
     rounding = 8 * len(prior) ** 0.5 * float(np.finfo(samples.dtype).eps) * size
     converged = bool(
@@ -159,10 +159,10 @@ def _learn(
         repair=repair,
         lipschitz=1.0,
         lipschitz_estimated=False,
-        model_lipschitz=steepness(model),
+        model_lipschitz=planes_lipschitz_bound(model),
         converged=converged,
         distinct_samples=len(samples.rows),
-        dimension=positions.hull.rank,
+        dimension=positions.whitening.rank,
         residual=positions.residual,
         planes=len(slopes),
     )

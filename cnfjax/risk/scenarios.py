@@ -7,7 +7,7 @@ from cnfjax.data.contradictions import Contradiction
 from cnfjax.data.samples import Samples
 from cnfjax.data.whitening import whiten
 from cnfjax.fitting.interpolation.gradients import estimate_gradients
-from cnfjax.host.kernel import Tables
+from cnfjax.host.kernel import HostKernel
 from cnfjax.precision import DOUBLE
 from cnfjax.solvers.mixture import Mixture, most_even, nearest_mixture
 
@@ -24,9 +24,9 @@ class Positions:
     """
 
     def __init__(
-        self, samples: Samples, prior: Floats, coherent: bool, tolerance: float, tables: Tables
+        self, samples: Samples, prior: Floats, coherent: bool, tolerance: float, kernel: HostKernel
     ) -> None:
-        self.samples, self.coherent, self.tables = samples, coherent, tables
+        self.samples, self.coherent, self.kernel = samples, coherent, kernel
         self.is_possible, self.prior = prior > 0, prior[prior > 0]
         losses, risks = samples.elements[:, self.is_possible], samples.values + samples.offset
         step = max(samples.point_step.max(), samples.y.precision.max() * np.abs(losses).max())
@@ -44,12 +44,12 @@ class Positions:
                 np.append(self.values, 0),
             )
         point_step = max(samples.point_step.max(), DOUBLE * np.abs(losses).max())
-        self.hull = whiten(self.points, np.full(len(self.prior), point_step))
+        self.whitening = whiten(self.points, np.full(len(self.prior), point_step))
         centred = self.points - self.points.mean(0)
         # The whitened slope of the weighting that puts everything on one scenario.
-        self.vertices = centred.T @ np.linalg.pinv(self.hull.points).T
+        self.vertices = centred.T @ np.linalg.pinv(self.whitening.points).T
         self.residual = float(
-            np.linalg.norm(centred - self.hull.points @ self.vertices.T, axis=1).max()
+            np.linalg.norm(centred - self.whitening.points @ self.vertices.T, axis=1).max()
         )
 
     def weightings(self) -> Floats:
@@ -60,7 +60,7 @@ class Positions:
         return weights
 
     def _from_values(self) -> Floats:
-        hull, count = self.hull, len(self.samples.rows)
+        hull, count = self.whitening, len(self.samples.rows)
         if hull.rank == 0:
             return self._verified(np.tile(self.prior, (count, 1)))
         if count * (hull.rank + 8) ** 2 * (len(self.prior) + hull.rank) > _MAX_WORK:
@@ -69,14 +69,14 @@ class Positions:
                 f"scenarios are too many: N (d + 8)^2 (S + d) may be {_MAX_WORK:.2g}. Pass "
                 "gradients, or fewer positions or scenarios."
             )
-        estimates = estimate_gradients(hull, self.values, self.tables.track)
+        estimates = estimate_gradients(hull, self.values, self.kernel.track)
         # As for `reconstruct`, distance is halfway between whitened and standardised coordinates.
         scales = hull.standard.scales**0.5
         scales *= np.linalg.norm(self.vertices @ hull.standard.axes / scales, axis=1).max()
         points = hull.points @ hull.standard.axes * scales
         vertices, aims = (a @ hull.standard.axes / scales for a in (self.vertices, estimates))
         reach, weights = 2 * np.linalg.norm(points, axis=1).max(), []
-        for sample in self.tables.track(range(count), "choosing weightings"):
+        for sample in self.kernel.track(range(count), "choosing weightings"):
             normals, room = self._constraints(points, sample)
             aim = aims[sample] / np.maximum(1, np.linalg.norm(aims[sample]))
             found = self._nearest(sample, vertices, normals, room, aim)
@@ -127,7 +127,7 @@ class Positions:
         return gap if gap > 1e-9 * np.abs(self.samples.elements).max() else 0.0
 
     def _gaps(self, weights: Floats) -> tuple[Floats, Indices]:
-        highest, crossed = self.tables.best_planes(weights, self.points, -self.values, "checking")
+        highest, crossed = self.kernel.best_planes(weights, self.points, -self.values, "checking")
         count = len(weights)
         own = np.einsum("ns,ns->n", weights, self.points[:count]) - self.values[:count]
         return np.maximum(highest, -own) if self.coherent else highest - own, crossed

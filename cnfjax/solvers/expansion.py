@@ -26,11 +26,11 @@ class Weights(NamedTuple):
 
 def least_squares(features: Floats, basis: Floats, y: Floats, penalty: float) -> Weights:
     """The closed form: a ridge on what the basis cannot explain."""
-    left, strengths, right = np.linalg.svd(
+    left, singular_values, right = np.linalg.svd(
         features - basis @ (basis.T @ features), full_matrices=False
     )
-    kept = strengths > 1e-10 * np.linalg.norm(features)
-    gains = np.where(kept, strengths, 0) / np.where(kept, strengths**2 + penalty, 1)
+    kept = singular_values > 1e-10 * np.linalg.norm(features)
+    gains = np.where(kept, singular_values, 0) / np.where(kept, singular_values**2 + penalty, 1)
     penalised = (y - basis @ (basis.T @ y)) @ left * gains @ right
     return Weights(penalised, basis.T @ (y - features @ penalised), True)
 
@@ -59,8 +59,10 @@ def any_objective(
     features: Floats, basis: Floats, objective: Callable[[Array, Array], Array], start: Floats
 ) -> Weights:
     """Minimise `objective(predicted, norm)` by L-BFGS, with each feature's effect evened out."""
-    strengths, split = np.linalg.norm(features, axis=0), features.shape[1]
-    scales = np.append(1 / np.hypot(strengths, 1e-2 * strengths.max()), np.ones(basis.shape[1]))
+    singular_values, split = np.linalg.norm(features, axis=0), features.shape[1]
+    scales = np.append(
+        1 / np.hypot(singular_values, 1e-2 * singular_values.max()), np.ones(basis.shape[1])
+    )
     weights = np.pad(start, (0, basis.shape[1])) / scales
     scales, weights = scales * np.linalg.norm(weights), weights / np.linalg.norm(weights)
 

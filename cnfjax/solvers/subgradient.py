@@ -11,7 +11,7 @@ from cnfjax.solvers.nonnegative import nonnegative_least_squares
 _CONFLICT = 1e-13
 
 
-class Walls(NamedTuple):
+class Halfspaces(NamedTuple):
     """Bounds on a slope: `slope @ normals <= limits`, scaled like the values."""
 
     normals: Floats
@@ -21,26 +21,26 @@ class Walls(NamedTuple):
 class Projection(NamedTuple):
     """`rows` and `weights` give the convex combination of samples that holds the slope back.
 
-    If `slope` is None there is no such slope, and they prove it. Unless `walled`, the combination
+    If `slope` is None there is no such slope, and they prove it. Without halfspaces, the mean
     of their points is the sample's point, and that of their values is below the sample's value.
     """
 
     slope: Floats | None
     rows: Indices
     weights: Floats
-    walled: bool = False
+    uses_halfspaces: bool = False
 
 
 def nearest_subgradient(
     columns: Floats,
     values: Floats,
-    walls: Walls,
+    halfspaces: Halfspaces,
     row: int,
     start: Floats,
     slack: float,
     accuracy: float,
 ) -> Projection:
-    """Minimise `|g - start|` within the walls, with `g . (x_j - x_row) <= y_j - y_row + slack`.
+    """Minimise `|g - start|` in the halfspaces, with `g . (x_j - x_row) <= y_j - y_row + slack`.
 
     `columns` holds the points, shaped (d, N). Few constraints bind, so each round solves for
     those found so far and then adds the most violated of all. It stops when no other is
@@ -49,13 +49,13 @@ def nearest_subgradient(
     per_round = 2 * len(columns) + 8
     working, touched = np.empty((2, 0), np.intp)
     found = Projection(start, working, np.empty(0))
-    # Two walls may coincide, and rounding must not make them cross.
-    limits = walls.limits + accuracy
+    # Two halfspaces may coincide, and rounding must not make them cross.
+    limits = halfspaces.limits + accuracy
     while found.slope is not None:
         heights = found.slope @ columns - values
         heights[working] = -np.inf
         violated = np.flatnonzero(heights > heights[row] + slack + accuracy)
-        is_crossed = found.slope @ walls.normals > limits + accuracy
+        is_crossed = found.slope @ halfspaces.normals > limits + accuracy
         is_crossed[touched] = False
         if len(violated) == 0 and not is_crossed.any():
             break
@@ -64,7 +64,7 @@ def nearest_subgradient(
         working = np.concatenate([working, violated])
         touched = np.concatenate([touched, np.flatnonzero(is_crossed)])
         normals = np.hstack(
-            [columns[:, working] - columns[:, row, None], walls.normals[:, touched]]
+            [columns[:, working] - columns[:, row, None], halfspaces.normals[:, touched]]
         )
         room = np.concatenate([values[working] - values[row] + slack, limits[touched]])
         step, multipliers = _shortest_step(normals, room - start @ normals)

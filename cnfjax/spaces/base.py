@@ -24,17 +24,19 @@ Rows = TypeVar("Rows", np.ndarray, Array)
 class Space(abc.ABC):
     """The base class. A space is checked when it is made, and is a constant under `jit`.
 
+    Every space has the methods `.inner`, `.norm` and `.coordinates`.
+
     Attributes:
         element_shape: The shape of one element.
     """
 
     element_shape: Any
-    _is_diagonal = True
-    _is_singular = False
+    is_diagonal = True
+    is_singular = False
     # How far a length can be off, through rounding in the space itself, for an array of length 1.
-    _blur = 0.0
+    rounding_error = 0.0
     # The names of an element's entries, if it was made from something with labels.
-    _columns: tuple[str, ...] | None = None
+    columns: tuple[str, ...] | None = None
 
     def __init_subclass__(cls) -> None:
         jax.tree_util.register_static(cls)
@@ -45,7 +47,9 @@ class Space(abc.ABC):
         shape = a.shape[-1:] if self.element_shape is None else self.element_shape
         batch = batch_shape("a", a.shape, shape, "the space has")
         with jax.default_matmul_precision("highest"):
-            return self._place(a.reshape(-1, math.prod(shape))).reshape(*batch, math.prod(shape))
+            return self.to_coordinates(a.reshape(-1, math.prod(shape))).reshape(
+                *batch, math.prod(shape)
+            )
 
     def inner(self, a: ArrayLike, b: ArrayLike) -> Array:
         """The inner product. Batch axes broadcast."""
@@ -60,34 +64,34 @@ class Space(abc.ABC):
         return lengths(self.coordinates(a))
 
     @abc.abstractmethod
-    def _place(self, elements: Rows) -> Rows:
+    def to_coordinates(self, elements: Rows) -> Rows:
         """The coordinates of elements."""
 
     @abc.abstractmethod
-    def _lift(self, partials: Rows) -> Rows:
+    def riesz_map(self, partials: Rows) -> Rows:
         """The shortest slopes, in coordinates, that have these partial derivatives."""
 
     @property
     @abc.abstractmethod
-    def _matrix(self) -> Any:
-        """That of `_place`, dense or sparse. `slopes @ matrix` undoes `_lift`."""
+    def coordinate_matrix(self) -> Any:
+        """That of `to_coordinates`, dense or sparse. `slopes @ matrix` undoes `riesz_map`."""
 
     @abc.abstractmethod
-    def _arguments(self) -> dict[str, Any]:
+    def arguments(self) -> dict[str, Any]:
         """Those that make this space again."""
 
-    def _elements(self, coordinates: Array) -> Array:
-        """Undoes `_place`."""
+    def from_coordinates(self, coordinates: Array) -> Array:
+        """Undoes `to_coordinates`."""
         with jax.default_matmul_precision("highest"):
-            return jax.linear_transpose(self._lift, coordinates)(coordinates)[0]
+            return jax.linear_transpose(self.riesz_map, coordinates)(coordinates)[0]
 
-    def _slope_lengths(self, partials: Array) -> Array:
+    def dual_norms(self, partials: Array) -> Array:
         with jax.default_matmul_precision("highest"):
-            return lengths(self._lift(partials.reshape(-1, partials.shape[-1])))
+            return lengths(self.riesz_map(partials.reshape(-1, partials.shape[-1])))
 
     @functools.cached_property
     def _identity(self) -> tuple[Any, ...]:
-        leaves, structure = jax.tree.flatten(self._arguments())
+        leaves, structure = jax.tree.flatten(self.arguments())
         return type(self), self.element_shape, structure, *map(_fingerprint, leaves)
 
     def __hash__(self) -> int:
@@ -110,17 +114,17 @@ class Euclidean(Space):
     def __init__(self, shape: int | tuple[int, ...] | None = None) -> None:
         self.element_shape = None if shape is None else np.broadcast_shapes(shape)
 
-    def _place(self, elements: Rows) -> Rows:
+    def to_coordinates(self, elements: Rows) -> Rows:
         return elements
 
-    def _lift(self, partials: Rows) -> Rows:
+    def riesz_map(self, partials: Rows) -> Rows:
         return partials
 
     @property
-    def _matrix(self) -> Any:
+    def coordinate_matrix(self) -> Any:
         return sparse.eye_array(math.prod(self.element_shape), format="csr")
 
-    def _arguments(self) -> dict[str, Any]:
+    def arguments(self) -> dict[str, Any]:
         return {"shape": self.element_shape}
 
 
@@ -138,7 +142,7 @@ def read_space(
             f"The rows of {name} are shaped {element}, but the space has elements shaped "
             f"{space.element_shape}. Pass one element a row."
         )
-    named = space._columns
+    named = space.columns
     if columns and named and columns != named and sorted(columns) == sorted(named):
         raise ValueError(
             f"{name} has the columns {brief(columns)}, but the space has them in the order "

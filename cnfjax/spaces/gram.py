@@ -27,49 +27,54 @@ class Gram(Space):
             model ignores its null space.
     """
 
-    _is_diagonal = False
+    is_diagonal = False
 
     def __init__(self, matrix: ArrayLike) -> None:
         if sparse.issparse(matrix):
             check_size("matrix", np.shape(matrix)[0])
             matrix = sparse.csr_array(matrix).toarray()
         self._factorise("matrix", finite_array("matrix", matrix), relative_rounding(matrix))
-        self._columns = column_names(matrix)
+        self.columns = column_names(matrix)
 
     def _factorise(self, name: str, matrix: Floats, precision: float = DOUBLE) -> None:
-        scales, strengths, axes, noise = spectrum(name, matrix, precision)
+        scales, eigenvalues, axes, noise = spectrum(name, matrix, precision)
         self.matrix, self.element_shape = frozen(matrix), scales.shape
         # The symmetric root does not depend on how eigenvectors were chosen.
-        self._factor = (axes * np.sqrt(strengths)) @ axes.T * scales
-        self._inverse = (axes / np.sqrt(strengths)) @ axes.T / np.where(scales > 0, scales, np.inf)
-        self._is_singular = len(strengths) < len(matrix)
-        self._blur = scales.max() * noise / np.sqrt(noise if self._is_singular else strengths[0])
+        self.factor = (axes * np.sqrt(eigenvalues)) @ axes.T * scales
+        self.inverse_factor = (
+            (axes / np.sqrt(eigenvalues)) @ axes.T / np.where(scales > 0, scales, np.inf)
+        )
+        self.is_singular = len(eigenvalues) < len(matrix)
+        self.rounding_error = (
+            scales.max() * noise / np.sqrt(noise if self.is_singular else eigenvalues[0])
+        )
 
-    def _adopt(self, factor: Floats, inverse: Floats) -> None:
+    def set_factor(self, factor: Floats, inverse: Floats) -> None:
         """Use the coordinates that another machine found for this matrix."""
         if np.abs(factor.T @ factor - self.matrix).max() > 1e-4 * np.abs(self.matrix).max():
             raise ValueError("factor is not a root of matrix")
-        self._factor, self._inverse = factor, inverse.reshape(factor.shape)
-        self._is_singular = bool((factor * self._inverse).sum() < len(factor) - 0.5)
+        self.factor, self.inverse_factor = factor, inverse.reshape(factor.shape)
+        self.is_singular = bool((factor * self.inverse_factor).sum() < len(factor) - 0.5)
 
-    def _place(self, elements: Rows) -> Rows:
-        return elements @ like(elements, self._factor.T)[0]
+    def to_coordinates(self, elements: Rows) -> Rows:
+        return elements @ like(elements, self.factor.T)[0]
 
-    def _lift(self, partials: Rows) -> Rows:
-        return partials @ like(partials, self._inverse.T)[0]
+    def riesz_map(self, partials: Rows) -> Rows:
+        return partials @ like(partials, self.inverse_factor.T)[0]
 
     @property
-    def _matrix(self) -> Any:
-        return self._factor
+    def coordinate_matrix(self) -> Any:
+        return self.factor
 
-    def _arguments(self) -> dict[str, Any]:
+    def arguments(self) -> dict[str, Any]:
         return {"matrix": self.matrix}
 
 
 class RKHS(Gram):
     """The functions `t -> sum_j a[j] kernel(t, centers[j])`. An element is the coefficients `a`.
 
-    `representer.embed` makes elements from scattered observations.
+    `representer.embed` makes elements from scattered observations, and `.evaluate` gives their
+    values.
 
     Args:
         kernel: One from `representer`, or a positive definite JAX callable of two points.
@@ -78,20 +83,20 @@ class RKHS(Gram):
 
     def __init__(self, kernel: Kernel, centers: ArrayLike) -> None:
         self.kernel, self.centers = kernel, frozen(read_points("centers", centers))
-        self._axis_names = column_names(centers)
+        self.point_columns = column_names(centers)
         check_size("centers", len(self.centers))
         self._factorise("The kernel's matrix", kernel_matrix(kernel, self.centers, self.centers))
 
     def evaluate(self, a: ArrayLike, points: ArrayLike) -> Array:
         """Each element's values at the points: the batch axes of `a`, then those of `points`."""
-        points = in_column_order("points", points, self._axis_names)
+        points = in_column_order("points", points, self.point_columns)
         a, points = as_floats(a=jnp.asarray(a), points=jnp.asarray(points))
         batch = batch_shape("a", a.shape, self.element_shape, "the space has")
         table = sections(self.kernel, points, jnp.asarray(self.centers, a.dtype))
         values = contract("bc,...c->b...", a.reshape(-1, a.shape[-1]), table)
         return values.reshape(batch + table.shape[:-1])
 
-    def _arguments(self) -> dict[str, Any]:
+    def arguments(self) -> dict[str, Any]:
         return {"kernel": self.kernel, "centers": self.centers}
 
 
@@ -118,15 +123,15 @@ def spectrum(
             f"{name} is not symmetric: entry ({row}, {column}) is {matrix[row, column]:g}, and "
             f"its mirror image {matrix[column, row]:g}."
         )
-    strengths, axes = np.linalg.eigh((unit + unit.T) / 2)
-    noise = len(matrix) ** 0.5 * (precision + DOUBLE * np.abs(strengths).max())
-    if strengths[0] < -16 * max(noise, len(matrix) ** 0.5 * coarsest):
+    eigenvalues, axes = np.linalg.eigh((unit + unit.T) / 2)
+    noise = len(matrix) ** 0.5 * (precision + DOUBLE * np.abs(eigenvalues).max())
+    if eigenvalues[0] < -16 * max(noise, len(matrix) ** 0.5 * coarsest):
         raise ValueError(
             f"{name} is indefinite: scaled to a unit diagonal, it has the eigenvalue "
-            f"{strengths[0]:.3g}. An inner product needs it positive semidefinite."
+            f"{eigenvalues[0]:.3g}. An inner product needs it positive semidefinite."
         )
-    noise = max(noise, -2 * strengths[0])
-    return scales, strengths[strengths > noise], axes[:, strengths > noise], noise
+    noise = max(noise, -2 * eigenvalues[0])
+    return scales, eigenvalues[eigenvalues > noise], axes[:, eigenvalues > noise], noise
 
 
 def check_size(name: str, count: int) -> None:

@@ -33,21 +33,21 @@ class Weighted(Space):
         if not self.weights.any():
             raise ValueError("weights has no positive entry, so every element would have length 0.")
         self.element_shape, self._roots = self.weights.shape, np.sqrt(self.weights.ravel())
-        self._is_singular = not self.weights.all()
+        self.is_singular = not self.weights.all()
         if hasattr(weights, "axes"):  # a pandas Series
-            self._columns = tuple(map(str, weights.axes[0]))
+            self.columns = tuple(map(str, weights.axes[0]))
 
-    def _place(self, elements: Rows) -> Rows:
+    def to_coordinates(self, elements: Rows) -> Rows:
         return elements * like(elements, self._roots)
 
-    def _lift(self, partials: Rows) -> Rows:
+    def riesz_map(self, partials: Rows) -> Rows:
         return partials * like(partials, 1 / np.where(self._roots > 0, self._roots, np.inf))
 
     @property
-    def _matrix(self) -> Any:
+    def coordinate_matrix(self) -> Any:
         return sparse.diags_array(self._roots, format="csr")
 
-    def _arguments(self) -> dict[str, Any]:
+    def arguments(self) -> dict[str, Any]:
         return {"weights": self.weights}
 
 
@@ -64,11 +64,11 @@ class L2(Weighted):
     """
 
     def __init__(self, grid: ArrayLike | Sequence[ArrayLike]) -> None:
-        self._axes = _read_axes(grid)
-        self.grid = self._axes if len(self._axes) > 1 else self._axes[0]
-        super().__init__(functools.reduce(np.multiply.outer, map(trapezoid_weights, self._axes)))
+        self.axes = _read_axes(grid)
+        self.grid = self.axes if len(self.axes) > 1 else self.axes[0]
+        super().__init__(functools.reduce(np.multiply.outer, map(trapezoid_weights, self.axes)))
 
-    def _arguments(self) -> dict[str, Any]:
+    def arguments(self) -> dict[str, Any]:
         return {"grid": self.grid}
 
 
@@ -81,13 +81,13 @@ class Sobolev(Space):
         grid: Increasing points, evenly spaced or not.
     """
 
-    _is_diagonal = False
+    is_diagonal = False
 
     def __init__(self, grid: ArrayLike) -> None:
-        self._axes = _read_axes(grid)
-        if len(self._axes) > 1:
+        self.axes = _read_axes(grid)
+        if len(self.axes) > 1:
             raise ValueError("Sobolev takes the grid of one axis. For fields, use L2 or Gram.")
-        (self.grid,), self.element_shape = self._axes, self._axes[0].shape
+        (self.grid,), self.element_shape = self.axes, self.axes[0].shape
         # Cholesky's elimination, in a form that subtracts nothing: each mass is passed along a
         # spring to the next point.
         masses, springs = trapezoid_weights(self.grid), np.append(1 / np.diff(self.grid), 0)
@@ -96,12 +96,12 @@ class Sobolev(Space):
         self._pivots = np.sqrt(masses + springs)
         self._on_values, self._on_steps = masses / self._pivots, springs / self._pivots
 
-    def _place(self, elements: Rows) -> Rows:
+    def to_coordinates(self, elements: Rows) -> Rows:
         size = len(self.grid)
         steps = elements[:, np.arange(1, size + 1).clip(max=size - 1)] - elements
         return elements * like(elements, self._on_values) - steps * like(elements, self._on_steps)
 
-    def _lift(self, partials: Rows) -> Rows:
+    def riesz_map(self, partials: Rows) -> Rows:
         """A running sum in which each term decays, taken in doubling strides."""
         decays, places = np.roll(self._on_steps / self._pivots, 1), np.arange(len(self.grid))
         for power in range((len(places) - 1).bit_length()):
@@ -111,11 +111,11 @@ class Sobolev(Space):
         return partials / like(partials, self._pivots)
 
     @property
-    def _matrix(self) -> Any:
+    def coordinate_matrix(self) -> Any:
         diagonals = [self._pivots, -self._on_steps[:-1]]
         return sparse.diags_array(diagonals, offsets=[0, 1], format="csr")
 
-    def _arguments(self) -> dict[str, Any]:
+    def arguments(self) -> dict[str, Any]:
         return {"grid": self.grid}
 
 

@@ -15,17 +15,17 @@ from numpy.typing import ArrayLike
 
 from cnfjax.arguments import brief, positive_integer
 from cnfjax.certify.steepest import lipschitz_lower_bound
-from cnfjax.data.constraints import Shape, SlopeBounds, read_shape
-from cnfjax.data.diagnostics import warn_if_bent_wrongly, warn_if_too_steep
+from cnfjax.data.constraints import SlopeBounds, SlopeConstraints, read_constraints
+from cnfjax.data.diagnostics import warn_if_too_steep, warn_if_wrong_curvature
 from cnfjax.data.reading import read_samples
 from cnfjax.data.samples import Samples, warn_if_independent
 from cnfjax.data.standard import Standard, standardise
-from cnfjax.data.subspace import confine, extent
+from cnfjax.data.subspace import restrict_to_subspace, subspace_summary
 from cnfjax.fitting.fit.objective import Loss, objective_of
 from cnfjax.fitting.fit.report import FitReport, History
 from cnfjax.fitting.fit.retraction import flattened, into_box
 from cnfjax.fitting.fit.selection import Trained, Workshop, holds_out
-from cnfjax.host.kernel import Tables
+from cnfjax.host.kernel import HostKernel
 from cnfjax.host.progress import tracker
 from cnfjax.models import Change, Core, Functional, Model, Params, init, lipschitz_bound
 from cnfjax.models.base import require_model
@@ -107,8 +107,10 @@ def fit(
     rng = _generator(key)
     dtype = np.dtype(jnp.result_type(float))
     samples = read_samples(x, y, gradients, weights, concave=concave, dtype=dtype, space=space)
-    shape = read_shape(samples.space, lipschitz, monotone, slope_bounds, concave, samples.x.columns)
-    samples, shape = confine(samples, shape, alpha)
+    shape = read_constraints(
+        samples.space, lipschitz, monotone, slope_bounds, concave, samples.x.columns
+    )
+    samples, shape = restrict_to_subspace(samples, shape, alpha)
     standard, track = standardise(samples, shape), tracker(progress)
     warn_if_independent(samples)
 
@@ -128,12 +130,12 @@ def fit(
         trained = workshop.ensemble()
 
     model, bound = _in_user_coordinates(trained.core, samples, standard, shape)
-    residuals = samples.residuals(model, Tables("auto", track))
-    warn_if_bent_wrongly(samples, standard, residuals)
+    residuals = samples.residuals(model, HostKernel("auto", track))
+    warn_if_wrong_curvature(samples, standard, residuals)
     report = _report(workshop, trained, model, bound, residuals)
     # Training that was cut short misses trends under any shape.
     if report.converged and (shape.lipschitz is not None or shape.bounded.any()):
-        influences = objective.influences(standard.values, residuals / (standard.gain or 1))
+        influences = objective.influences(standard.values, residuals / (standard.y_scale or 1))
         warn_if_too_steep(samples, shape, standard, residuals, influences, is_shrunk=True)
     return model, report
 
@@ -171,7 +173,7 @@ def _in_standard_coordinates(start: Model, samples: Samples, standard: Standard)
         )
     if concave != samples.concave:
         raise ValueError(f"start is {'concave' if concave else 'convex'}; pass concave={concave}.")
-    gain = 1 / (standard.gain or 1)
+    gain = 1 / (standard.y_scale or 1)
     parts = parts.trainable().in_entries()
     core = parts.changed(
         lambda partials: gain * samples.slopes(partials) @ standard.decoder.T,
@@ -183,10 +185,10 @@ def _in_standard_coordinates(start: Model, samples: Samples, standard: Standard)
 
 
 def _in_user_coordinates(
-    core: Core, samples: Samples, standard: Standard, shape: Shape
+    core: Core, samples: Samples, standard: Standard, shape: SlopeConstraints
 ) -> tuple[Functional, float]:
     """The model and its Lipschitz bound."""
-    change = Change(lambda slopes: standard.gain * slopes @ standard.encoder.T, standard.gain)
+    change = Change(lambda slopes: standard.y_scale * slopes @ standard.encoder.T, standard.y_scale)
     core = jax.tree.map(lambda leaf: np.asarray(leaf, np.float64), core)._changed(change)
     while True:
         with jax.enable_x64(True):
@@ -196,7 +198,11 @@ def _in_user_coordinates(
         if shape.lipschitz is None or not bound > shape.lipschitz:
             return model, bound
         # Training met the bound, but rounding since then can leave it a hair over.
-        toward = (shape.flattest, np.linalg.norm(shape.flattest)) if shape.bounded.any() else ()
+        toward = (
+            (shape.least_norm_slope, np.linalg.norm(shape.least_norm_slope))
+            if shape.bounded.any()
+            else ()
+        )
         with jax.enable_x64(True):
             core = flattened(core, bound, shape.lipschitz * (1 - 1e-6), *toward)
 
@@ -204,7 +210,7 @@ def _in_user_coordinates(
 def _report(
     workshop: Workshop, trained: Trained, model: Functional, bound: float, residuals: np.ndarray
 ) -> FitReport:
-    samples, gain, best = workshop.samples, workshop.standard.gain, trained.runs[0].best
+    samples, gain, best = workshop.samples, workshop.standard.y_scale, trained.runs[0].best
     steps, training, held_out = np.array(trained.runs[0].history).T
     blew_up = not np.isfinite(training[-1])
     if blew_up:
@@ -226,6 +232,6 @@ def _report(
         converged=bool(not blew_up and (levelled_off or is_close)),
         history=History(steps.astype(np.intp), gain * training, gain * held_out),
         distinct_samples=len(samples.rows),
-        **extent(samples),
+        **subspace_summary(samples),
         networks=len(trained.runs),
     )

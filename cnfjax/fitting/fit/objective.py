@@ -10,7 +10,7 @@ import numpy as np
 from jax import Array
 
 from cnfjax.arrays import Floats
-from cnfjax.data.constraints import Shape
+from cnfjax.data.constraints import SlopeConstraints
 from cnfjax.data.samples import Samples
 from cnfjax.data.standard import Standard
 from cnfjax.fitting.fit.designs import MAX_COLUMNS
@@ -111,7 +111,7 @@ class Objective(eqx.Module):
 
 
 def objective_of(
-    samples: Samples, standard: Standard, shape: Shape, loss: Loss | None, dtype: Any
+    samples: Samples, standard: Standard, shape: SlopeConstraints, loss: Loss | None, dtype: Any
 ) -> Objective:
     def on_device(array: Any) -> Array:
         return jax.device_put(np.asarray(array, dtype))
@@ -126,9 +126,9 @@ def objective_of(
     if shape.bounded.any():
         box = jax.tree.map(on_device, Box.in_standard_coordinates(shape, standard))
     if shape.lipschitz is not None:
-        metric = on_device(np.linalg.qr(standard.encoder).R.T * standard.gain / shape.lipschitz)
+        metric = on_device(np.linalg.qr(standard.encoder).R.T * standard.y_scale / shape.lipschitz)
     if loss is not None:
-        units = samples.offset, samples.sign * (standard.gain or 1)
+        units = samples.offset, samples.sign * (standard.y_scale or 1)
         unscaled = UserLoss(loss, *map(on_device, (*units, 1)))
         values = on_device(standard.values)
         baseline = np.average(unscaled(0 * values, values), weights=samples.weights)

@@ -11,7 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from cnfjax.data.constraints import Shape
+from cnfjax.data.constraints import SlopeConstraints
 from cnfjax.data.standard import Standard
 from cnfjax.models import Change, Core
 from cnfjax.numerics import contract
@@ -31,8 +31,8 @@ class Box(NamedTuple):
     flattest: Any
 
     @classmethod
-    def in_standard_coordinates(cls, shape: Shape, standard: Standard) -> "Box":
-        entries, gain = shape.bounded, standard.gain or 1
+    def in_standard_coordinates(cls, shape: SlopeConstraints, standard: Standard) -> "Box":
+        entries, gain = shape.bounded, standard.y_scale or 1
         to_entries = shape.partials(standard.encoder.T)[:, entries]
         sizes, units = np.linalg.norm(to_entries, axis=0), np.zeros((entries.sum(), len(entries)))
         units[:, entries] = np.diag(sizes)
@@ -40,8 +40,8 @@ class Box(NamedTuple):
             (shape.low[entries] / gain / sizes).clip(-1e15),
             (shape.high[entries] / gain / sizes).clip(None, 1e15),
             to_entries / sizes,
-            shape.space._lift(units) @ standard.decoder.T,
-            standard.decoder @ shape.flattest / gain,
+            shape.space.riesz_map(units) @ standard.decoder.T,
+            standard.decoder @ shape.least_norm_slope / gain,
         )
 
     def around(self, core: Core) -> Core:
@@ -69,7 +69,7 @@ def _into_box(core: Core, low: Array, high: Array, epsilon: float) -> Core:
     return core._changed(Change(lambda slopes: slopes * stretches[None]))._tilted(shifts)
 
 
-def into_box(core: Core, shape: Shape, dtype: np.dtype) -> Core:
+def into_box(core: Core, shape: SlopeConstraints, dtype: np.dtype) -> Core:
     """In the coordinates of the space, with room for rounding to `dtype`."""
 
     def changed(core: Core, slopes: Any) -> Core:
@@ -80,7 +80,7 @@ def into_box(core: Core, shape: Shape, dtype: np.dtype) -> Core:
     core = _into_box(
         changed(core, shape.partials), shape.low, shape.high, float(np.finfo(dtype).eps)
     )
-    return changed(core, shape.space._lift)
+    return changed(core, shape.space.riesz_map)
 
 
 def _fitted(least: Array, greatest: Array, low: Array, high: Array) -> tuple[Array, Array]:

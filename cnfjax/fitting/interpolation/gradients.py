@@ -62,8 +62,12 @@ def _learn_metric(points: Floats, values: Floats, standard: Floats) -> Floats:
         return standard
     metric, (gradients, error) = standard, _spline(points, values, standard)
     # Unless whitening helps, the faintest axes are taken for noise, and no stretch revives them.
-    strengths = np.linalg.norm(standard, axis=0)
-    damping = standard / np.hypot(strengths, _FAINT * strengths.max()) @ (standard / strengths).T
+    singular_values = np.linalg.norm(standard, axis=0)
+    damping = (
+        standard
+        / np.hypot(singular_values, _FAINT * singular_values.max())
+        @ (standard / singular_values).T
+    )
     for attempt in range(1 + _METRIC_ROUNDS):
         if error <= 1e-9 * values.std():
             break

@@ -7,13 +7,13 @@ import numpy as np
 
 from cnfjax.arrays import Floats, Indices
 from cnfjax.data import contradictions
-from cnfjax.data.constraints import Shape
-from cnfjax.data.exact import as_repair, check_repeated_points, check_slopes, overshoots
+from cnfjax.data.constraints import SlopeConstraints
+from cnfjax.data.exact import as_repair, check_repeated_points, check_slopes, tangent_violations
 from cnfjax.data.numbers import Numbers
 from cnfjax.data.samples import Samples, distinct_rows
 from cnfjax.data.whitening import Whitening
 from cnfjax.fitting.interpolation.repair import subgradients
-from cnfjax.host.kernel import Tables
+from cnfjax.host.kernel import HostKernel
 from cnfjax.models import Functional, MaxAffine
 from cnfjax.precision import DOUBLE, rounded_down
 
@@ -23,11 +23,11 @@ _MAX_WALL_WORK = 2**40
 _MAX_RECHECKED = 1024
 
 
-class Request(NamedTuple):
+class ReconstructionProblem(NamedTuple):
     samples: Samples
-    shape: Shape
+    shape: SlopeConstraints
     allowance: float  # how far from convex the data may be, beyond its rounding
-    tables: Tables
+    kernel: HostKernel
 
 
 class Planes(NamedTuple):
@@ -35,7 +35,7 @@ class Planes(NamedTuple):
     intercepts: Floats
     lipschitz: float  # the stated one, or else the smallest that the data allows
     repair: float = 0.0  # how far a value was lowered, at most, to make the data convex
-    hull: Whitening | None = None  # that of the slopes, if it is not the samples' own
+    whitening: Whitening | None = None  # that of the slopes, if it is not the samples' own
 
     def model(self, samples: Samples) -> Functional:
         """Intercepts are rounded down, so that a plane under the samples stays there."""
@@ -43,8 +43,8 @@ class Planes(NamedTuple):
         return samples.model(MaxAffine(*jax.device_put(arrays)))
 
 
-def from_gradients(request: Request, partials: Floats) -> Planes:
-    samples, shape, allowance, tables = request
+def from_gradients(problem: ReconstructionProblem, partials: Floats) -> Planes:
+    samples, shape, allowance, kernel = problem
     gradients = samples.slopes(partials)
     longest = check_slopes(
         "gradients", partials, samples.gradient_step, samples.rows, samples, shape
@@ -52,21 +52,21 @@ def from_gradients(request: Request, partials: Floats) -> Planes:
     slack = max(samples.data_rounding(gradients), samples.noise)
     slack += allowance + 2 * longest * samples.residual
     check_repeated_points(samples, slack)
-    slopes, own = _model_slopes(request, gradients)
-    intercepts, touched = _intercepts(request, slopes)
+    slopes, own = _model_slopes(problem, gradients)
+    intercepts, touched = _intercepts(problem, slopes)
     # The model's slopes are rounded, which is not the data's fault. So each gradient is tried at
     # the sample that its rounded plane touches, and at all of them where that may matter.
     crossed, ranges = touched[own], np.ptp(samples.points, axis=0)
     gaps = np.einsum("nd,nd->n", gradients, samples.points[crossed] - samples.points)
     gaps -= samples.values[crossed] - samples.values
     rows = _largest(gaps + np.abs(slopes[own] - gradients) @ ranges, gaps.max())
-    gaps[rows], crossed[rows] = overshoots(samples, tables, gradients, rows)
+    gaps[rows], crossed[rows] = tangent_violations(samples, kernel, gradients, rows)
     if gaps[worst := int(gaps.argmax())] > slack:
         raise contradictions.crossing_tangent(samples, worst, crossed[worst], gaps[worst])
     # Moving a gradient into the stated shape is a repair too.
-    allowed = shape.nearest(gradients)
+    allowed = shape.project(gradients)
     rows = _largest(np.abs(allowed - gradients) @ ranges, 0.0)
-    gaps[rows], _ = overshoots(samples, tables, allowed, rows)
+    gaps[rows], _ = tangent_violations(samples, kernel, allowed, rows)
     return Planes(slopes, intercepts, shape.lipschitz or longest, as_repair(samples, gaps.max()))
 
 
@@ -76,39 +76,39 @@ def _largest(scores: Floats, floor: float) -> Indices:
     return rows[np.argsort(-scores[rows])[:_MAX_RECHECKED]]
 
 
-def from_values(request: Request, directions: Numbers | None) -> Planes:
+def from_values(problem: ReconstructionProblem, directions: Numbers | None) -> Planes:
     """Finding a subgradient at each sample is the check on the data, so it is always done."""
-    samples, shape, allowance, tables = request
+    samples, shape, allowance, kernel = problem
     if directions is not None:
         given, steps = samples.sign * directions.nearest, directions.steps(np.zeros(1))
         check_slopes("directions", given, steps, np.arange(len(given)), samples, shape)
     _check_size(samples, int(shape.bounded.sum()))
-    found = subgradients(samples, shape, allowance, tables)
+    found = subgradients(samples, shape, allowance, kernel)
     slopes = found.slopes if directions is None else samples.slopes(given)
-    return planes_of(request, slopes, found.lipschitz)._replace(
-        repair=found.repair, hull=found.hull
+    return planes_of(problem, slopes, found.lipschitz)._replace(
+        repair=found.repair, whitening=found.whitening
     )
 
 
-def planes_of(request: Request, directions: Floats, lipschitz: float) -> Planes:
-    slopes, _ = _model_slopes(request, directions)
-    return Planes(slopes, _intercepts(request, slopes)[0], lipschitz)
+def planes_of(problem: ReconstructionProblem, directions: Floats, lipschitz: float) -> Planes:
+    slopes, _ = _model_slopes(problem, directions)
+    return Planes(slopes, _intercepts(problem, slopes)[0], lipschitz)
 
 
-def _model_slopes(request: Request, directions: Floats) -> tuple[Floats, Indices]:
+def _model_slopes(problem: ReconstructionProblem, directions: Floats) -> tuple[Floats, Indices]:
     """The distinct directions as the model will hold them, and where each direction went."""
-    rounded = request.shape.rounded(directions, request.samples.dtype)
+    rounded = problem.shape.rounded(directions, problem.samples.dtype)
     firsts, places = distinct_rows(rounded)
     return rounded[firsts], places
 
 
-def _intercepts(request: Request, slopes: Floats) -> tuple[Floats, Indices]:
+def _intercepts(problem: ReconstructionProblem, slopes: Floats) -> tuple[Floats, Indices]:
     """The inner minimum of (3.1), and the sample that attains it.
 
     Whatever a solver made of the slopes, these keep every plane under every sample.
     """
-    samples = request.samples
-    conjugate, touched = request.tables.best_planes(
+    samples = problem.samples
+    conjugate, touched = problem.kernel.best_planes(
         slopes, samples.points, -samples.values, "placing planes"
     )
     if samples.dtype == np.float64:

@@ -11,17 +11,17 @@ from typing import NamedTuple
 import numpy as np
 
 from cnfjax.arrays import Floats
-from cnfjax.data.box import widen
-from cnfjax.data.constraints import Shape
+from cnfjax.data.box import extend_for_box
+from cnfjax.data.constraints import SlopeConstraints
 from cnfjax.data.contradictions import Contradiction
 from cnfjax.data.dependence import MAX_ROUNDING_SHARE
 from cnfjax.data.exact import as_repair, check_repeated_points
 from cnfjax.data.samples import Samples
-from cnfjax.data.subspace import extent
+from cnfjax.data.subspace import subspace_summary
 from cnfjax.data.whitening import Whitening
 from cnfjax.fitting.interpolation.gradients import estimate_at_each_scale
 from cnfjax.fitting.interpolation.subgradients import Subgradients, shrink_into_ball
-from cnfjax.host.kernel import Tables
+from cnfjax.host.kernel import HostKernel
 
 # With no stated constant, the slope across V_d may be this many times a typical one along it.
 _UNSEEN_STEEPNESS = 8
@@ -31,25 +31,29 @@ class Repaired(NamedTuple):
     slopes: Floats
     lipschitz: float  # the stated one, or else the smallest that the data allows
     repair: float
-    hull: Whitening
+    whitening: Whitening
 
 
-def subgradients(samples: Samples, shape: Shape, allowance: float, tables: Tables) -> Repaired:
+def subgradients(
+    samples: Samples, shape: SlopeConstraints, allowance: float, kernel: HostKernel
+) -> Repaired:
     """`allowance` is how far from convex the data may be, beyond its noise."""
-    if samples.hull.rank == 0:
-        flat = shape.flattest[None]
+    if samples.whitening.rank == 0:
+        flat = shape.least_norm_slope[None]
         check_repeated_points(samples, max(samples.data_rounding(flat), samples.noise) + allowance)
         repair = as_repair(samples, np.ptp(samples.values))
-        return Repaired(flat, shape.lipschitz or float(np.linalg.norm(flat)), repair, samples.hull)
+        return Repaired(
+            flat, shape.lipschitz or float(np.linalg.norm(flat)), repair, samples.whitening
+        )
 
-    narrow = _Search(samples, samples.hull, shape, tables)
-    thickness = extent(samples)["residual"]
+    narrow = _Search(samples, samples.whitening, shape, kernel)
+    thickness = subspace_summary(samples)["residual"]
     tries: list[Callable[[], Repaired]] = [narrow.within_noise]
     # The thin directions that the hull leaves out may be what makes the data convex. A box may
     # force a slope along them, and then it is better to know them.
-    if thickness > samples.residual and samples.whole_hull.rank > samples.hull.rank:
+    if thickness > samples.residual and samples.full_whitening.rank > samples.whitening.rank:
         is_forced = shape.bounded.any() and narrow.blur(thickness) > samples.noise
-        whole = samples, samples.whole_hull, shape, tables
+        whole = samples, samples.full_whitening, shape, kernel
         tries.insert(0 if is_forced else 1, lambda: _Search(*whole).within_noise())
     # Projected points can break convexity by 2 L residual. Needless slack would lower the planes.
     most = narrow.blur(samples.residual) + MAX_ROUNDING_SHARE * np.ptp(samples.values)
@@ -73,10 +77,12 @@ class _Search:
         limit: The most that rounding and noise explain.
     """
 
-    def __init__(self, samples: Samples, hull: Whitening, shape: Shape, tables: Tables) -> None:
-        self.samples, self.hull, self.shape, self.tables = samples, hull, shape, tables
-        self.estimates = estimate_at_each_scale(hull, samples.values, tables.track)
-        self.wide, self.walls = widen(hull, samples, shape)
+    def __init__(
+        self, samples: Samples, hull: Whitening, shape: SlopeConstraints, kernel: HostKernel
+    ) -> None:
+        self.samples, self.whitening, self.shape, self.kernel = samples, hull, shape, kernel
+        self.estimates = estimate_at_each_scale(hull, samples.values, kernel.track)
+        self.wide, self.halfspaces = extend_for_box(hull, samples, shape)
         # Rounding in x counts by the slope, but a wild estimate must not excuse a wild error. So
         # ordinary slopes are assumed first, and steep ones only if that fails.
         spread = np.ptp(samples.values)
@@ -91,7 +97,7 @@ class _Search:
 
     def blur(self, distance: float) -> float:
         """What moving the points this far across the hull can do to convexity."""
-        typical = np.median(self.hull.user.lengths(self.estimates))
+        typical = np.median(self.whitening.user.lengths(self.estimates))
         return 2 * distance * (self.shape.lipschitz or _UNSEEN_STEEPNESS * typical)
 
     def within_noise(self) -> Repaired:
@@ -114,21 +120,23 @@ class _Search:
         return found
 
     def choose(self, rounding: float, allowance: float) -> Repaired:
-        samples, tables = self.samples, self.tables
+        samples, kernel = self.samples, self.kernel
         check_repeated_points(samples, rounding + allowance)
         # At the limit nearly all of the rounding must be slack, or less would be accepted.
         accuracy = min(rounding, self.first) / 2
         shares = _shares(samples.values) if rounding == self.first and not allowance else 1.0
         slack = allowance + rounding - accuracy
-        sets = Subgradients(samples, self.wide, self.walls, slack, accuracy, tables, None, shares)
+        sets = Subgradients(
+            samples, self.wide, self.halfspaces, slack, accuracy, kernel, None, shares
+        )
         slopes, constant = sets.choose(self.estimates, self.shape.lipschitz)
         slopes, repair = slopes @ self.wide.to_user, 0.0
         if rounding + allowance > samples.resolution or self.wide.rank < len(self.wide.to_user):
             points, values = samples.points, samples.values
-            conjugate, _ = tables.best_planes(slopes, points, -values, "measuring the repair")
-            reached, _ = tables.best_planes(points, slopes, -conjugate, "measuring the repair")
+            conjugate, _ = kernel.best_planes(slopes, points, -values, "measuring the repair")
+            reached, _ = kernel.best_planes(points, slopes, -conjugate, "measuring the repair")
             repair = as_repair(samples, (values - reached).max())
-        return Repaired(slopes, constant, repair, self.hull)
+        return Repaired(slopes, constant, repair, self.whitening)
 
 
 def _shares(values: Floats) -> Floats:

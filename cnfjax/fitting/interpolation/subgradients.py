@@ -9,8 +9,8 @@ from cnfjax.arrays import Floats
 from cnfjax.data import contradictions
 from cnfjax.data.samples import Samples
 from cnfjax.data.whitening import Metric, Whitening
-from cnfjax.host.kernel import Tables
-from cnfjax.solvers.subgradient import Projection, Walls, nearest_subgradient
+from cnfjax.host.kernel import HostKernel
+from cnfjax.solvers.subgradient import Halfspaces, Projection, nearest_subgradient
 
 # Where the samples vary this much less in one direction than in another, an estimated slope can
 # be far longer than the data needs. It is then held to a multiple of the length that is needed.
@@ -24,23 +24,23 @@ _ACROSS = 100
 class Subgradients:
     """For each sample, the set of slopes whose plane through it stays under all the samples.
 
-    Slopes are in the coordinates of `hull`, and within `walls`. A plane may pass above a sample by
+    Slopes are whitened, and within `halfspaces`. A plane may pass above a sample by
     `slack`, which is met to within `accuracy`. With a `known` member of each, none is refused.
     With `shares`, each sample tries that share of the slack first.
     """
 
     samples: Samples
-    hull: Whitening
-    walls: Walls
+    whitening: Whitening
+    halfspaces: Halfspaces
     slack: float
     accuracy: float
-    tables: Tables
+    kernel: HostKernel
     known: Floats | None = None
     shares: Floats | float = 1.0
 
     def choose(self, estimates: Floats, lipschitz: float | None) -> tuple[Floats, float]:
         """A member of each set near its estimate; and `lipschitz`, or the smallest feasible one."""
-        user, standard, rank = self.hull.user, self.hull.standard, self.hull.rank
+        user, standard, rank = self.whitening.user, self.whitening.standard, self.whitening.rank
         estimates = np.pad(estimates, ((0, 0), (0, len(user.scales) - rank)))
         if lipschitz is not None:
             return self._nearest_in_ball(estimates, user, lipschitz), lipschitz
@@ -57,18 +57,20 @@ class Subgradients:
         Distance is measured halfway between whitened and standardised coordinates. The first
         alone would run up huge slopes where the samples barely vary; the second, ignore them.
         """
-        points, values = self.hull.points, self.samples.values
-        highest, _ = self.tables.best_planes(estimates, points, -values, "checking slopes")
+        points, values = self.whitening.points, self.samples.values
+        highest, _ = self.kernel.best_planes(estimates, points, -values, "checking slopes")
         own = np.einsum("nd,nd->n", estimates, points) - values
-        is_crossing = (estimates @ self.walls.normals > self.walls.limits + self.accuracy).any(1)
+        is_crossing = (
+            estimates @ self.halfspaces.normals > self.halfspaces.limits + self.accuracy
+        ).any(1)
         is_above = highest > own + self.shares * (self.slack + self.accuracy)
         outside = np.flatnonzero(is_above | is_crossing)
 
-        scales = self.hull.standard.scales**0.5
-        scales[self.hull.rank :] *= _ACROSS
-        project = self._projector(Metric(self.hull.standard.axes, scales))
+        scales = self.whitening.standard.scales**0.5
+        scales[self.whitening.rank :] *= _ACROSS
+        project = self._projector(Metric(self.whitening.standard.axes, scales))
         slopes = estimates.copy()
-        for sample in self.tables.track(outside, "choosing slopes"):
+        for sample in self.kernel.track(outside, "choosing slopes"):
             found = project(sample, estimates[sample])
             if found.slope is not None:
                 slopes[sample] = found.slope
@@ -81,7 +83,7 @@ class Subgradients:
     def _smallest_constant(self, slopes: Floats, metric: Metric) -> float:
         """The largest, over the samples, of the length of the shortest slope in the set."""
         shortest, lengths, smallest = self._shortener(slopes, metric), metric.lengths(slopes), 0.0
-        for sample in self.tables.track(np.argsort(-lengths), "finding the Lipschitz constant"):
+        for sample in self.kernel.track(np.argsort(-lengths), "finding the Lipschitz constant"):
             # A known member of the set bounds its shortest one, so most samples need no solve.
             if lengths[sample] <= smallest * (1 + 1e-9):
                 break
@@ -95,7 +97,7 @@ class Subgradients:
         if len(too_long) == 0:
             return slopes
         shortest = self._shortener(slopes, metric)
-        found = [shortest(sample) for sample in self.tables.track(too_long, "bounding slopes")]
+        found = [shortest(sample) for sample in self.kernel.track(too_long, "bounding slopes")]
         inner = np.array([slope for slope, _ in found])
         lengths = metric.lengths(inner)
         worst = lengths.argmax()
@@ -131,8 +133,8 @@ class Subgradients:
     def _projector(self, metric: Metric) -> Callable[[int, Floats], Projection]:
         metric = Metric(metric.axes, metric.scales / metric.scales.max())
         matrix, values = metric.matrix, self.samples.values
-        columns = matrix.T @ self.hull.points.T
-        walls = self.walls._replace(normals=matrix.T @ self.walls.normals)
+        columns = matrix.T @ self.whitening.points.T
+        halfspaces = self.halfspaces._replace(normals=matrix.T @ self.halfspaces.normals)
 
         gives, shares = (0, 1e-9 * np.ptp(values)), np.broadcast_to(self.shares, len(values))
 
@@ -140,9 +142,9 @@ class Subgradients:
             slack, accuracy = share * self.slack, share * self.accuracy
             # A wall that the data only just meets can be missed through the change of coordinates.
             for give in gives:
-                moved = walls._replace(limits=walls.limits + give)
+                moved = halfspaces._replace(limits=halfspaces.limits + give)
                 found = nearest_subgradient(columns, values, moved, sample, start, slack, accuracy)
-                if found.slope is not None or not found.walled:
+                if found.slope is not None or not found.uses_halfspaces:
                     break
             return found
 

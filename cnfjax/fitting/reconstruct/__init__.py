@@ -9,14 +9,19 @@ from numpy.typing import ArrayLike
 
 from cnfjax.arguments import positive_number
 from cnfjax.data import contradictions
-from cnfjax.data.constraints import SlopeBounds, read_shape
+from cnfjax.data.constraints import SlopeBounds, read_constraints
 from cnfjax.data.reading import read_samples, read_slopes
 from cnfjax.data.samples import warn_if_independent, warn_if_repair_is_large
-from cnfjax.data.subspace import confine, extent
-from cnfjax.fitting.interpolation.planes import Planes, Request, from_gradients, from_values
+from cnfjax.data.subspace import restrict_to_subspace, subspace_summary
+from cnfjax.fitting.interpolation.planes import (
+    Planes,
+    ReconstructionProblem,
+    from_gradients,
+    from_values,
+)
 from cnfjax.fitting.reconstruct.report import ReconstructionReport
 from cnfjax.fitting.reconstruct.thinning import few_planes
-from cnfjax.host.kernel import Tables, steepness
+from cnfjax.host.kernel import HostKernel, planes_lipschitz_bound
 from cnfjax.host.progress import tracker
 from cnfjax.kernel import Implementation, search_named
 from cnfjax.models import Functional
@@ -86,15 +91,17 @@ def reconstruct(
     dtype = np.dtype(jnp.result_type(float))
     samples = read_samples(x, y, gradients, concave=concave, dtype=dtype, space=space, exact=True)
     columns = samples.x.columns
-    shape = read_shape(samples.space, lipschitz, monotone, slope_bounds, concave, columns)
-    samples, shape = confine(samples, shape, alpha, gradients is not None or directions is not None)
-    tables = Tables(implementation, tracker(progress), mesh)
+    shape = read_constraints(samples.space, lipschitz, monotone, slope_bounds, concave, columns)
+    samples, shape = restrict_to_subspace(
+        samples, shape, alpha, gradients is not None or directions is not None
+    )
+    kernel = HostKernel(implementation, tracker(progress), mesh)
 
     # Raising the planes by half of their widest gap halves the error, so a gap may be almost
     # twice the tolerance; the rest is left for rounding.
-    request = Request(samples, shape, 1.99 * (tolerance or 0), tables)
+    problem = ReconstructionProblem(samples, shape, 1.99 * (tolerance or 0), kernel)
     if samples.partials is not None:
-        planes = from_gradients(request, samples.partials)
+        planes = from_gradients(problem, samples.partials)
     else:
         given = None
         if directions is not None:
@@ -102,7 +109,7 @@ def reconstruct(
                 "directions", directions, samples.origin.shape, samples.space, columns
             )
         try:
-            planes = from_values(request, given)
+            planes = from_values(problem, given)
         except contradictions.Contradiction as error:
             if alpha is None or lipschitz is not None:
                 raise
@@ -111,38 +118,38 @@ def reconstruct(
             ) from None
     warn_if_independent(samples)
     if alpha is None:
-        warn_if_repair_is_large(samples, planes.repair - request.allowance, stacklevel=2)
+        warn_if_repair_is_large(samples, planes.repair - problem.allowance, stacklevel=2)
     if tolerance is not None:
-        planes = _within_tolerance(request, planes, tolerance)
+        planes = _within_tolerance(problem, planes, tolerance)
 
     model = planes.model(samples)
     may_miss = directions is not None or alpha is not None
     asked = np.inf if may_miss and tolerance is None else tolerance
-    return model, _report(request, planes, model, asked)
+    return model, _report(problem, planes, model, asked)
 
 
-def _within_tolerance(request: Request, planes: Planes, tolerance: float) -> Planes:
-    samples, tables, (slopes, intercepts, *_) = request.samples, request.tables, planes
+def _within_tolerance(problem: ReconstructionProblem, planes: Planes, tolerance: float) -> Planes:
+    samples, kernel, (slopes, intercepts, *_) = problem.samples, problem.kernel, planes
     points, values = samples.points, samples.values
     data_rounding = max(samples.data_rounding(slopes), min(planes.repair, samples.noise))
     model_rounding = samples.model_rounding(slopes)
-    reached, nearest = tables.best_planes(points, slopes, intercepts, "measuring gaps")
+    reached, nearest = kernel.best_planes(points, slopes, intercepts, "measuring gaps")
     worst = int(np.argmax(values - reached))
     if (widest := values[worst] - reached[worst]) > 2 * tolerance + data_rounding + model_rounding:
         raise contradictions.out_of_reach(samples, worst, widest / 2, tolerance)
 
     gap = max(2 * (tolerance - model_rounding), tolerance / 2) or data_rounding
-    kept = few_planes(points, values, slopes, intercepts, nearest, gap, tables)
-    reached, _ = tables.best_planes(points, slopes[kept], intercepts[kept], "measuring gaps")
+    kept = few_planes(points, values, slopes, intercepts, nearest, gap, kernel)
+    reached, _ = kernel.best_planes(points, slopes[kept], intercepts[kept], "measuring gaps")
     lift = (values - reached).max() / 2
     return planes._replace(slopes=slopes[kept], intercepts=intercepts[kept] + lift)
 
 
 def _report(
-    request: Request, planes: Planes, model: Functional, tolerance: float | None
+    problem: ReconstructionProblem, planes: Planes, model: Functional, tolerance: float | None
 ) -> ReconstructionReport:
-    samples = request.samples
-    errors = np.abs(samples.residuals(model, request.tables))
+    samples = problem.samples
+    errors = np.abs(samples.residuals(model, problem.kernel))
     data_rounding, spread = samples.data_rounding(planes.slopes), np.ptp(samples.values)
     rounding = planes.repair + 4 * data_rounding + samples.model_rounding(planes.slopes)
     # Rounding is no excuse for missing the values by a visible share of their range.
@@ -161,10 +168,10 @@ def _report(
         max_error=float(errors.max()),
         repair=planes.repair,
         lipschitz=float(planes.lipschitz),
-        lipschitz_estimated=request.shape.lipschitz is None,
-        model_lipschitz=steepness(model),
+        lipschitz_estimated=problem.shape.lipschitz is None,
+        model_lipschitz=planes_lipschitz_bound(model),
         converged=converged,
         distinct_samples=len(samples.rows),
-        **extent(samples, planes.hull),
+        **subspace_summary(samples, planes.whitening),
         planes=len(planes.slopes),
     )

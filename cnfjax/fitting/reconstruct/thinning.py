@@ -4,7 +4,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from cnfjax.arrays import Floats, Indices
-from cnfjax.host.kernel import Tables
+from cnfjax.host.kernel import HostKernel
 
 # The most samples, and planes, in one cover problem; its table takes a byte for each pair.
 _MAX_SAMPLES = 8192
@@ -18,7 +18,7 @@ def few_planes(
     intercepts: Floats,
     nearest: Indices,
     gap: float,
-    tables: Tables,
+    kernel: HostKernel,
 ) -> Indices:
     """Planes such that each sample has one at most `gap` below it, as it has `nearest`.
 
@@ -38,18 +38,18 @@ def few_planes(
             ]
         )
         covers[own, np.arange(len(chosen))] = True
-        kept.append(planes[_small_cover(covers, tables)])
+        kept.append(planes[_small_cover(covers, kernel)])
         if step == 1:
             break
         rest = np.delete(open_samples, np.s_[::step])
-        reached, _ = tables.best_planes(
+        reached, _ = kernel.best_planes(
             points[rest], slopes[kept[-1]], intercepts[kept[-1]], "dropping planes"
         )
         open_samples = rest[values[rest] - reached > gap]
     return np.unique(np.concatenate(kept))
 
 
-def _small_cover(covers: NDArray[np.bool_], tables: Tables) -> Indices:
+def _small_cover(covers: NDArray[np.bool_], kernel: HostKernel) -> Indices:
     """Few rows of `covers` that leave no column empty.
 
     A sweep in the samples' order, which is optimal on a line, makes the first cover. A local
@@ -88,7 +88,7 @@ def _small_cover(covers: NDArray[np.bool_], tables: Tables) -> Indices:
         if counts[sample] == 0:
             add_for(sample)
     best, generator = np.flatnonzero(chosen), np.random.default_rng(0)
-    for _ in tables.track(range(min(_SWAPS, 50 * len(best))), "dropping planes"):
+    for _ in kernel.track(range(min(_SWAPS, 50 * len(best))), "dropping planes"):
         while counts.all():
             best = np.flatnonzero(chosen)
             drop_cheapest()

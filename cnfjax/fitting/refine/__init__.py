@@ -10,14 +10,19 @@ from scipy.spatial.distance import cdist
 
 from cnfjax.arguments import positive_integer, positive_number
 from cnfjax.certify.interpolants import Interpolants
-from cnfjax.data.constraints import Shape, SlopeBounds, read_shape
+from cnfjax.data.constraints import SlopeBounds, SlopeConstraints, read_constraints
 from cnfjax.data.numbers import Numbers, read_numbers
 from cnfjax.data.reading import read_samples
 from cnfjax.data.samples import Samples, warn_if_repair_is_large
-from cnfjax.fitting.interpolation.planes import Planes, Request, from_gradients, from_values
-from cnfjax.fitting.refine.evaluations import Ledger, Oracle
+from cnfjax.fitting.interpolation.planes import (
+    Planes,
+    ReconstructionProblem,
+    from_gradients,
+    from_values,
+)
+from cnfjax.fitting.refine.evaluations import EvaluationLog, Oracle
 from cnfjax.fitting.refine.report import RefinementReport
-from cnfjax.host.kernel import Tables
+from cnfjax.host.kernel import HostKernel
 from cnfjax.host.progress import tracker
 from cnfjax.models import Functional
 from cnfjax.precision import DOUBLE
@@ -89,9 +94,9 @@ def refine(
     # The oracle is asked at exactly these numbers, whatever they were rounded from.
     points = points._replace(precision=np.minimum(points.precision, DOUBLE))
     space = read_space(space, points.nearest.shape[1:], "candidates", points.columns)
-    shape = read_shape(space, lipschitz, monotone, slope_bounds, concave, points.columns)
-    ledger = Ledger(points, samples)
-    search = _Search(points.take(np.s_[:]), ledger, shape, concave)
+    shape = read_constraints(space, lipschitz, monotone, slope_bounds, concave, points.columns)
+    log = EvaluationLog(points, samples)
+    search = _Search(points.take(np.s_[:]), log, shape, concave)
     failure: BaseException | None = None
     try:
         try:
@@ -99,28 +104,26 @@ def refine(
                 if (chosen := search.next_candidate(tolerance or 0)) is None:
                     break
                 try:
-                    ledger.ask(oracle, points.take([chosen]))
+                    log.ask(oracle, points.take([chosen]))
                 except Exception as error:
                     failure = error
                     break
         except KeyboardInterrupt as interrupt:
             failure = interrupt
-        if failure is not None and not ledger.entries:
+        if failure is not None and not log.entries:
             raise failure
         result = search.result(tolerance, failure)
-        ledger.warn_if_mixed()
+        log.warn_if_mixed()
         if failure is not None:
             warnings.warn(
-                f"refine stopped after {ledger.calls} calls, on {failure!r}. The result holds "
+                f"refine stopped after {log.calls} calls, on {failure!r}. The result holds "
                 "every evaluation so far; pass samples=report.samples to go on.",
                 stacklevel=2,
             )
         return result
     except BaseException as error:
-        error.samples = ledger.samples  # type: ignore[attr-defined]
-        error.add_note(
-            f"The {len(ledger.entries)} evaluations so far are in this error's `samples`."
-        )
+        error.samples = log.samples  # type: ignore[attr-defined]
+        error.add_note(f"The {len(log.entries)} evaluations so far are in this error's `samples`.")
         raise
 
 
@@ -128,12 +131,14 @@ class _Search:
     """An interval for each candidate. Samples only narrow them, so an old one is still valid, and
     only those that might be the widest are brought up to date."""
 
-    def __init__(self, candidates: Numbers, ledger: Ledger, shape: Shape, concave: bool) -> None:
-        self.points, self.ledger, self.anchor = candidates, ledger, candidates.nearest[0]
-        self.shape, self.concave, self.tables = shape, concave, Tables("auto", tracker(False))
+    def __init__(
+        self, candidates: Numbers, log: EvaluationLog, shape: SlopeConstraints, concave: bool
+    ) -> None:
+        self.points, self.log, self.anchor = candidates, log, candidates.nearest[0]
+        self.shape, self.concave, self.kernel = shape, concave, HostKernel("auto", tracker(False))
         self.lipschitz, self.placed = (
-            shape.longest,
-            shape.space._place(candidates.less(self.anchor)),
+            shape.max_norm,
+            shape.space.to_coordinates(candidates.minus(self.anchor)),
         )
         self.is_certified = self.lipschitz < np.inf
         self.lipschitz = self.lipschitz if self.is_certified else 0.0
@@ -143,17 +148,17 @@ class _Search:
 
     def next_candidate(self, tolerance: float) -> int | None:
         """None if no call is needed, or none could help."""
-        if not self.ledger.entries:
+        if not self.log.entries:
             return int(np.square(self.placed - self.placed.mean(0)).sum(1).argmax())
-        family, x = self._family(), self.ledger.numbers[0].take(np.s_[:])
+        family, x = self._family(), self.log.numbers[0].take(np.s_[:])
         chosen = self._widest(family)
         # A constant that is estimated from a few samples may be far too small, so spread out first.
         if not self.is_certified and len(x.nearest) < 2 * min(len(self.anchor), 10) + 3:
-            asked = self.shape.space._place(x.less(self.anchor))
+            asked = self.shape.space.to_coordinates(x.minus(self.anchor))
             chosen = int(cdist(self.placed, asked).min(1).argmax())
-        elif self.widths[self.ledger.calls] <= max(tolerance, 8 * family.error):
+        elif self.widths[self.log.calls] <= max(tolerance, 8 * family.error):
             return None
-        is_same = x.less(self.points.nearest[chosen]) == self.points.remainders[chosen]
+        is_same = x.minus(self.points.nearest[chosen]) == self.points.remainders[chosen]
         return None if is_same.all(1).any() else chosen
 
     def result(
@@ -169,7 +174,7 @@ class _Search:
         )
         planes = self._planes(samples, shape)
         model = planes.model(samples)
-        errors, bound = np.abs(samples.residuals(model, self.tables)), self._bound(model, samples)
+        errors, bound = np.abs(samples.residuals(model, self.kernel)), self._bound(model, samples)
         return model, RefinementReport(
             rmse=float(np.sqrt(np.average(errors**2, weights=samples.weights))),
             repair=family.repair,
@@ -178,19 +183,19 @@ class _Search:
             certified=bool(self.is_certified),
             lipschitz=float(self.lipschitz),
             converged=failure is None if tolerance is None else bound <= tolerance,
-            calls=self.ledger.calls,
+            calls=self.log.calls,
             exception=failure,
-            samples=self.ledger.samples,
+            samples=self.log.samples,
             widths=np.array(
-                [self.widths.get(calls, np.inf) for calls in range(self.ledger.calls + 1)]
+                [self.widths.get(calls, np.inf) for calls in range(self.log.calls + 1)]
             ),
         )
 
     def _bound(self, model: Functional, samples: Samples) -> float:
         """It holds for the model's exact values, and however their evaluation rounds."""
-        predicted = self.tables.values(model, *self.points[:2])
-        origin, matrix = samples.origin.ravel(), abs(self.shape.space._matrix)
-        sizes = np.abs(self.points.less(origin)) * (len(origin) + 4)
+        predicted = self.kernel.values(model, *self.points[:2])
+        origin, matrix = samples.origin.ravel(), abs(self.shape.space.coordinate_matrix)
+        sizes = np.abs(self.points.minus(origin)) * (len(origin) + 4)
         sizes += np.abs(self.points.nearest) * (self.points.precision > 0)
         slopes = np.abs(np.asarray(model.core.slopes, np.float64)).max(0)  # type: ignore[attr-defined]
         terms = 2 * (sizes @ matrix.T) @ slopes + 2 * np.abs(predicted) + 2 * abs(samples.offset)
@@ -200,16 +205,18 @@ class _Search:
         return float(np.nextafter((high - low).max(), np.inf))
 
     def _samples(self, dtype: np.dtype) -> Samples:
-        x, y, gradients = (*self.ledger.numbers, None)[:3]
+        x, y, gradients = (*self.log.numbers, None)[:3]
         return read_samples(
             x, y, gradients, concave=self.concave, dtype=dtype, space=self.shape.space, exact=True
         )
 
-    def _planes(self, samples: Samples, shape: Shape) -> Planes:
-        request = Request(samples, shape, 2 * samples.value_rounding(self.lipschitz), self.tables)
+    def _planes(self, samples: Samples, shape: SlopeConstraints) -> Planes:
+        problem = ReconstructionProblem(
+            samples, shape, 2 * samples.value_rounding(self.lipschitz), self.kernel
+        )
         if samples.partials is None:
-            return from_values(request, None)
-        return from_gradients(request, samples.partials)
+            return from_values(problem, None)
+        return from_gradients(problem, samples.partials)
 
     def _family(self) -> Interpolants:
         samples = self._samples(np.dtype(np.float64))
@@ -217,7 +224,7 @@ class _Search:
             needed = _HEADROOM * self._planes(samples, self.shape).lipschitz
             if needed > 1.2 * self.lipschitz or not self.lipschitz:
                 self.lipschitz, self.lower[:], self.upper[:] = needed, -np.inf, np.inf
-        family = Interpolants(samples, self.lipschitz or 1e-100, self.tables)
+        family = Interpolants(samples, self.lipschitz or 1e-100, self.kernel)
         if family.noise > self.noise:
             # The earlier intervals did not allow for this much.
             self.noise, self.lower[:], self.upper[:] = family.noise, -np.inf, np.inf
@@ -229,10 +236,10 @@ class _Search:
             rows = np.argsort(np.where(is_stale, self.lower - self.upper, np.inf), kind="stable")
             rows = rows[: min(batch, is_stale.sum())]
             lower, upper = family.interval(
-                self.points.take(rows).less(family.samples.origin.ravel())
+                self.points.take(rows).minus(family.samples.origin.ravel())
             )
             self.lower[rows] = np.maximum(self.lower[rows], lower)
             self.upper[rows] = np.minimum(self.upper[rows], upper)
             is_stale[rows], batch = False, 4 * batch
-        self.widths[self.ledger.calls] = float(self.upper[widest] - self.lower[widest])
+        self.widths[self.log.calls] = float(self.upper[widest] - self.lower[widest])
         return widest

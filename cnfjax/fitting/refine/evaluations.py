@@ -13,7 +13,7 @@ from cnfjax.data.reading import read_samples
 Oracle = Callable[[Floats], Any]
 
 
-class Ledger:
+class EvaluationLog:
     """Each evaluation's point, value and gradient, if it has one, as they were given."""
 
     def __init__(self, candidates: Numbers, samples: Any) -> None:

@@ -9,18 +9,18 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from cnfjax.arguments import brief, positive_number
-from cnfjax.data.constraints import SlopeBounds, read_shape
-from cnfjax.data.diagnostics import warn_if_bent_wrongly, warn_if_too_steep
+from cnfjax.data.constraints import SlopeBounds, read_constraints
+from cnfjax.data.diagnostics import warn_if_too_steep, warn_if_wrong_curvature
 from cnfjax.data.reading import read_samples
 from cnfjax.data.samples import warn_if_independent
 from cnfjax.data.standard import standardise
-from cnfjax.data.subspace import confine, extent, onto_hull
+from cnfjax.data.subspace import project_on_span, restrict_to_subspace, subspace_summary
 from cnfjax.fitting.interpolation.gradients import estimate_gradients
-from cnfjax.fitting.interpolation.planes import Planes, Request, planes_of
+from cnfjax.fitting.interpolation.planes import Planes, ReconstructionProblem, planes_of
 from cnfjax.fitting.interpolation.subgradients import Subgradients
 from cnfjax.fitting.regress.report import RegressionReport
-from cnfjax.fitting.regress.values import Heights, Regression, check_size_early
-from cnfjax.host.kernel import Tables, steepness
+from cnfjax.fitting.regress.values import FittedValues, Regression, check_size_early
+from cnfjax.host.kernel import HostKernel, planes_lipschitz_bound
 from cnfjax.host.progress import tracker
 from cnfjax.models import Functional
 from cnfjax.solvers.regression.problem import Loss
@@ -90,15 +90,17 @@ def regress(
     ridge = positive_number("ridge", ridge, or_zero=True)
     dtype = np.dtype(jnp.result_type(float))
     samples = read_samples(x, y, None, weights, concave=concave, dtype=dtype, space=space)
-    shape = read_shape(samples.space, lipschitz, monotone, slope_bounds, concave, samples.x.columns)
+    shape = read_constraints(
+        samples.space, lipschitz, monotone, slope_bounds, concave, samples.x.columns
+    )
     check_size_early(samples, shape, samples.least_rank() if alpha is None else 0)
     given = samples
-    samples, shape = confine(samples, shape, alpha)
+    samples, shape = restrict_to_subspace(samples, shape, alpha)
     is_boxed = shape.bounded.any()
-    if is_boxed and 0 < samples.hull.rank < samples.points.shape[1]:
-        samples = onto_hull(samples)
-    tables = Tables("auto", tracker(progress))
-    regression = Regression(samples, shape, tables.track)
+    if is_boxed and 0 < samples.whitening.rank < samples.points.shape[1]:
+        samples = project_on_span(samples)
+    kernel = HostKernel("auto", tracker(progress))
+    regression = Regression(samples, shape, kernel.track)
     warn_if_independent(samples)
 
     if loss == "quantile":
@@ -110,23 +112,25 @@ def regress(
     else:
         chosen = Loss()
     heights = regression.solve(chosen, ridge)
-    planes = _through(heights, regression, tables)
+    planes = _through(heights, regression, kernel)
     model = planes.model(samples)
 
-    residuals = on_hull = samples.residuals(model, tables)
+    residuals = on_hull = samples.residuals(model, kernel)
     if is_boxed and samples is not given:
         # The least cost is that on V_d, and a box can force a slope across it.
         off, on = (
-            tables.best_planes(s.points, *planes[:2], "measuring errors")[0]
+            kernel.best_planes(s.points, *planes[:2], "measuring errors")[0]
             for s in (given, samples)
         )
         on_hull = residuals + off - on
-    gap, constant = heights.gap(on_hull), steepness(model)
+    gap, constant = heights.gap(on_hull), planes_lipschitz_bound(model)
     shift = np.abs(samples.values - on_hull - heights.values[regression.owners]).max()
-    converged = heights.converged and bool(gap <= _MAX_GAP or shift <= _MAX_SHIFT * regression.gain)
-    standard, influences = standardise(samples, shape), chosen.influences(residuals)
-    warn_if_bent_wrongly(samples, standard, residuals)
-    is_shrunk = ridge > 0 and constant < 0.99 * shape.longest
+    converged = heights.converged and bool(
+        gap <= _MAX_GAP or shift <= _MAX_SHIFT * regression.y_scale
+    )
+    standard, influences = standardise(samples, shape), chosen.derivative(residuals)
+    warn_if_wrong_curvature(samples, standard, residuals)
+    is_shrunk = ridge > 0 and constant < 0.99 * shape.max_norm
     warn_if_too_steep(samples, shape, standard, residuals, influences, is_shrunk)
     if not converged:
         cause = (
@@ -150,7 +154,7 @@ def regress(
         delta=delta,
         iterations=heights.iterations,
         distinct_samples=len(samples.rows),
-        **extent(samples),
+        **subspace_summary(samples),
         planes=len(planes.slopes),
     )
 
@@ -171,9 +175,9 @@ def _read_loss(
     return None if delta is None else positive_number("delta", delta), quantile
 
 
-def _through(heights: Heights, regression: Regression, tables: Tables) -> Planes:
+def _through(heights: FittedValues, regression: Regression, kernel: HostKernel) -> Planes:
     """The solver's own slopes are arbitrary at the edge of the data, and would predict badly."""
-    samples, shape, hull = regression.samples, regression.shape, regression.hull
+    samples, shape, hull = regression.samples, regression.shape, regression.whitening
     firsts = samples.starts_of_distinct_points()
     fitted = dataclasses.replace(
         samples,
@@ -182,13 +186,13 @@ def _through(heights: Heights, regression: Regression, tables: Tables) -> Planes
         values=heights.values,
         rows=samples.rows[firsts],
     )
-    slopes = shape.flattest[None]
+    slopes = shape.least_norm_slope[None]
     if hull.rank:
         # Many fitted values share a facet, which leaves each a single slope but for this slack.
-        slack = 1e-8 * np.ptp(heights.values) + 1e-12 * regression.gain
+        slack = 1e-8 * np.ptp(heights.values) + 1e-12 * regression.y_scale
         sets = Subgradients(
-            fitted, hull, regression.walls, slack, slack / 2, tables, heights.slopes
+            fitted, hull, regression.halfspaces, slack, slack / 2, kernel, heights.slopes
         )
-        estimates = estimate_gradients(hull, heights.values, tables.track)
+        estimates = estimate_gradients(hull, heights.values, kernel.track)
         slopes = sets.choose(estimates, shape.lipschitz)[0] @ hull.to_user
-    return planes_of(Request(fitted, shape, 0.0, tables), slopes, np.nan)
+    return planes_of(ReconstructionProblem(fitted, shape, 0.0, kernel), slopes, np.nan)

@@ -6,14 +6,14 @@ from typing import NamedTuple
 import numpy as np
 
 from cnfjax.arrays import Floats
-from cnfjax.data.box import widen
-from cnfjax.data.constraints import Shape
+from cnfjax.data.box import extend_for_box
+from cnfjax.data.constraints import SlopeConstraints
 from cnfjax.data.samples import Samples
 from cnfjax.host.progress import Track
 from cnfjax.solvers.regression import solve
 from cnfjax.solvers.regression.neighbours import neighbour_count
 from cnfjax.solvers.regression.problem import Loss, Problem
-from cnfjax.solvers.subgradient import Walls
+from cnfjax.solvers.subgradient import Halfspaces
 
 _MAX_POINTS = 10_000
 _MAX_ENTRIES = 2**25  # in the normals of the constraints, of which a step holds several copies
@@ -22,7 +22,7 @@ _MAX_ITERATIONS = 150
 _MANY_POINTS = 2_000
 
 
-class Heights(NamedTuple):
+class FittedValues(NamedTuple):
     """A value and a subgradient, in whitened coordinates, at each distinct point.
 
     Attributes:
@@ -40,49 +40,56 @@ class Heights(NamedTuple):
 class Regression:
     """
     Attributes:
-        hull: Of the distinct points.
-        gain: The size of the values, or of those that the shape forces.
+        whitening: Of the distinct points.
+        y_scale: The size of the values, or of those that the shape forces.
     """
 
-    def __init__(self, samples: Samples, shape: Shape, track: Track) -> None:
+    def __init__(self, samples: Samples, shape: SlopeConstraints, track: Track) -> None:
         self.samples, self.shape, self.track = samples, shape, track
         firsts = samples.starts_of_distinct_points()
         self.owners = np.repeat(np.arange(len(firsts)), np.diff(firsts, append=len(samples.rows)))
         sides = int(np.isfinite([shape.low, shape.high]).sum())
-        hull = samples.hull
+        hull = samples.whitening
         _check_size(len(firsts), min(hull.rank + sides, len(shape.low)), sides)
-        self.hull, self.walls = widen(hull._replace(points=hull.points[firsts]), samples, shape)
+        self.whitening, self.halfspaces = extend_for_box(
+            hull._replace(points=hull.points[firsts]), samples, shape
+        )
         self.centre = np.average(samples.values, weights=samples.weights)
-        forced = np.abs(shape.flattest) @ samples.points.std(0)
-        gain = float(max(samples.values.std(), forced))
-        self.gain = gain if gain > samples.resolution else abs(samples.offset) or 1.0
+        forced = np.abs(shape.least_norm_slope) @ samples.points.std(0)
+        y_scale = float(max(samples.values.std(), forced))
+        self.y_scale = y_scale if y_scale > samples.resolution else abs(samples.offset) or 1.0
 
-    def solve(self, loss: Loss, ridge: float = 0.0) -> Heights:
+    def solve(self, loss: Loss, ridge: float = 0.0) -> FittedValues:
         """`loss` is in the units of the values."""
-        hull, walls, gain, weights = self.hull, self.walls, self.gain, self.samples.weights
+        hull, halfspaces, y_scale, weights = (
+            self.whitening,
+            self.halfspaces,
+            self.y_scale,
+            self.samples.weights,
+        )
         if hull.rank == 0:
             return self._at_one_point(loss)
         radii, units = None, np.ones(len(hull.to_user))
         if self.shape.lipschitz is not None:
-            radii = self.shape.lipschitz * hull.user.scales / gain
+            radii = self.shape.lipschitz * hull.user.scales / y_scale
             units = np.minimum(radii, 1)
         to_user, normals = (
-            gain * units[:, None] * hull.to_user,
-            gain * units[:, None] * walls.normals,
+            y_scale * units[:, None] * hull.to_user,
+            y_scale * units[:, None] * halfspaces.normals,
         )
-        sizes = np.hypot(np.linalg.norm(normals, axis=0), walls.limits)
+        sizes = np.hypot(np.linalg.norm(normals, axis=0), halfspaces.limits)
         widths = 1 / np.maximum(np.linalg.norm(to_user, axis=0), 1e-100)
         from_user = widths[:, None] * np.linalg.pinv(to_user * widths)
 
         def admit(slopes: Floats) -> Floats:
             theirs = slopes @ to_user
-            return slopes + (self.shape.nearest(theirs) - theirs) @ from_user
+            return slopes + (self.shape.project(theirs) - theirs) @ from_user
 
         if loss.curvature:
-            loss = Loss(1, loss.low / gain, loss.high / gain)
+            loss = Loss(1, loss.low / y_scale, loss.high / y_scale)
             if loss.high < 1:  # a narrow loss is nearly a quantile's, and is scaled like one
                 loss, ridge = Loss(loss.high, -1, 1), ridge / loss.high
-        values = (self.samples.values - self.centre) / gain
+        values = (self.samples.values - self.centre) / y_scale
         weights = weights / weights.sum() * len(hull.points)
         design = np.column_stack([hull.points * units, np.ones(len(hull.points))])[self.owners]
         roots = np.sqrt(weights)
@@ -94,7 +101,7 @@ class Regression:
             values,
             weights,
             loss,
-            Walls(normals / sizes, walls.limits / sizes),
+            Halfspaces(normals / sizes, halfspaces.limits / sizes),
             None if radii is None else radii / units,
             stiffness,
             trend,
@@ -102,13 +109,13 @@ class Regression:
         )
         aim, enough = (1e-9, 1e-5) if len(hull.points) <= _MANY_POINTS else (3e-4, 1e-3)
         found = solve(problem, aim, self.track(iter(range(_MAX_ITERATIONS)), "solving"))
-        values, slopes = self.centre + gain * found.heights, gain * units * found.slopes
+        values, slopes = self.centre + y_scale * found.fitted, y_scale * units * found.slopes
 
         def gap(residuals: Floats) -> float:
-            cost = weights @ loss(residuals / gain) + problem.penalty(found.slopes)
+            cost = weights @ loss(residuals / y_scale) + problem.penalty(found.slopes)
             return float(max(cost - found.lower, 0) / max(cost, found.floor))
 
-        return Heights(values, slopes, gap, bool(found.gap <= enough), found.iterations)
+        return FittedValues(values, slopes, gap, bool(found.gap <= enough), found.iterations)
 
     def noise(self, ridge: float) -> float:
         """The standard deviation of normal noise with the upper quartile of a median fit's errors.
@@ -118,9 +125,9 @@ class Regression:
         fitted = self.solve(Loss(0, -0.5, 0.5), ridge).values[self.owners]
         errors, weights = np.abs(self.samples.values - fitted), self.samples.weights
         quartile = np.quantile(errors, 0.75, weights=weights, method="inverted_cdf")
-        return max(float(quartile) / 1.15, 1e-6 * self.gain)
+        return max(float(quartile) / 1.15, 1e-6 * self.y_scale)
 
-    def _at_one_point(self, loss: Loss) -> Heights:
+    def _at_one_point(self, loss: Loss) -> FittedValues:
         """The influences fall as the height rises, so bisection finds where they cancel."""
         values, low, high = (
             self.samples.values,
@@ -129,20 +136,22 @@ class Regression:
         )
         for _ in range(60):
             middle = (low + high) / 2
-            is_low = self.samples.weights @ loss.influences(values - middle) > 0
+            is_low = self.samples.weights @ loss.derivative(values - middle) > 0
             low, high = (middle, high) if is_low else (low, middle)
         weights = self.samples.weights
         least = float(weights @ loss(values - low))
-        floor = float(weights.sum() * loss(1e-3 * self.gain * np.array([-1, 1])).mean())
+        floor = float(weights.sum() * loss(1e-3 * self.y_scale * np.array([-1, 1])).mean())
 
         def gap(residuals: Floats) -> float:
             cost = float(weights @ loss(residuals))
             return max(cost - least, 0) / max(cost, floor)
 
-        return Heights(np.full(len(self.hull.points), low), self.hull.points, gap, True, 0)
+        return FittedValues(
+            np.full(len(self.whitening.points), low), self.whitening.points, gap, True, 0
+        )
 
 
-def check_size_early(samples: Samples, shape: Shape, least_rank: int) -> None:
+def check_size_early(samples: Samples, shape: SlopeConstraints, least_rank: int) -> None:
     """Refuse what is too large before the points are factorised."""
     count, sides = len(samples.starts_of_distinct_points()), np.isfinite([shape.low, shape.high])
     _check_size(count, max(int(shape.bounded.sum()), least_rank), int(sides.sum()))

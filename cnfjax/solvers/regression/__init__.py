@@ -13,19 +13,19 @@ from cnfjax.solvers.regression.problem import Problem, State
 
 # A cost near zero has no relative gap, so it counts as that of errors of this size.
 _SMALL_ERROR = 1e-3
-_TETHER = 1e-5
+_PROXIMAL_WEIGHT = 1e-5
 _CORRECTORS = 3
 _PATIENCE = 4
 _MAX_COUPLINGS = 2**26  # N K^2, which is the work of assembling the Newton system
 
 
 class Solution(NamedTuple):
-    """Feasible heights and slopes, whose cost is within the share `gap` of the least.
+    """Feasible fitted and slopes, whose cost is within the share `gap` of the least.
 
     No cost is below `lower`, and one below `floor` counts as that much in a gap.
     """
 
-    heights: Floats
+    fitted: Floats
     slopes: Floats
     gap: float
     lower: float
@@ -42,10 +42,10 @@ def solve(problem: Problem, aim: float, iterations: Iterable[int]) -> Solution:
     least_own_gap = np.inf
     for iteration in iterations:
         slopes = problem.admit(state.slopes)
-        heights, planes = under_all(problem.points, state.heights, slopes)
-        heights += np.average(state.heights - heights, weights=masses)
-        if (cost := problem.cost(heights, slopes[planes])) < upper:
-            upper, best = cost, (heights, slopes[planes])
+        fitted, planes = under_all(problem.points, state.fitted, slopes)
+        fitted += np.average(state.fitted - fitted, weights=masses)
+        if (cost := problem.cost(fitted, slopes[planes])) < upper:
+            upper, best = cost, (fitted, slopes[planes])
         lower = max(lower, lower_bound(Residuals(problem, state, neighbours)))
         scale = max(upper, floor)
         solution = Solution(*best, max(upper - lower, 0) / scale, lower, floor, iteration)
@@ -67,17 +67,17 @@ def solve(problem: Problem, aim: float, iterations: Iterable[int]) -> Solution:
 
 def _start(problem: Problem, neighbours: Indices) -> State:
     count, loss = len(neighbours), problem.loss
-    width = neighbours.shape[1] + len(problem.walls.limits) + (problem.radii is not None)
+    width = neighbours.shape[1] + len(problem.halfspaces.limits) + (problem.radii is not None)
     middle = (loss.low + loss.high) / 2 if loss.sides.size else 0.0
-    rooms = np.full((len(problem.values), loss.sides.size), loss.high - middle)
+    bound_slacks = np.full((len(problem.values), loss.sides.size), loss.high - middle)
     return State(
-        heights=np.zeros(count),
+        fitted=np.zeros(count),
         slopes=np.zeros(problem.points.shape),
-        influences=np.full(len(rooms), middle),
+        loss_duals=np.full(len(bound_slacks), middle),
         slacks=np.ones((count, width)),
         multipliers=np.full((count, width), 1 / width),
-        rooms=rooms,
-        overshoots=_shares(problem) / width / rooms,
+        bound_slacks=bound_slacks,
+        bound_duals=_shares(problem) / width / bound_slacks,
     )
 
 
@@ -93,7 +93,7 @@ def _step(residuals: Residuals) -> State:
     """Mehrotra's predictor and corrector, then Gondzio's correctors while they help."""
     state, radii = residuals.state, residuals.problem.radii
     barrier, products = state.barrier(), state.products()
-    newton = Newton(residuals, _TETHER * barrier)
+    newton = Newton(residuals, _PROXIMAL_WEIGHT * barrier)
     change = newton.direction([-product for product in products])
     step = min(1, state.longest_step(change))
     reached = state.moved(change, step).barrier()

@@ -17,20 +17,20 @@ def lower_bound(residuals: Residuals) -> float:
     # A slope with a ridge gives way to a force. One without would run off, so none may remain.
     is_free = problem.ridge == 0
     multipliers = _balanced(state.multipliers, residuals.normals[..., is_free])
-    forces = np.einsum("nk,nkr->nr", multipliers, residuals.normals[..., ~is_free])
-    # The influences must cancel the forces on each height. Those with most room change most.
-    missing = -residuals.on_heights(multipliers) - problem.by_point(state.influences)
-    shares = state.rooms.min(1, initial=1)
-    influences = state.influences + shares * (missing / problem.by_point(shares))[problem.owners]
+    duals = np.einsum("nk,nkr->nr", multipliers, residuals.normals[..., ~is_free])
+    # The loss_duals must cancel the duals on each height. Those with most room change most.
+    missing = -residuals.on_fitted(multipliers) - problem.by_point(state.loss_duals)
+    shares = state.bound_slacks.min(1, initial=1)
+    loss_duals = state.loss_duals + shares * (missing / problem.by_point(shares))[problem.owners]
 
-    # Any multiple of a feasible point is feasible while the influences stay within their bounds.
+    # Any multiple of a feasible point is feasible while the loss_duals stay within their bounds.
     linear = (
-        problem.weights @ (influences * problem.values) - (multipliers * residuals.limits).sum()
+        problem.weights @ (loss_duals * problem.values) - (multipliers * residuals.limits).sum()
     )
-    quadratic = loss.curvature * problem.weights @ np.square(influences)
-    linear += forces.sum(0) @ problem.trend[~is_free]
-    quadratic += (np.square(forces) / problem.ridge[~is_free]).sum()
-    scale = 1 / max(1, influences.max() / loss.high, influences.min() / loss.low)
+    quadratic = loss.curvature * problem.weights @ np.square(loss_duals)
+    linear += duals.sum(0) @ problem.trend[~is_free]
+    quadratic += (np.square(duals) / problem.ridge[~is_free]).sum()
+    scale = 1 / max(1, loss_duals.max() / loss.high, loss_duals.min() / loss.low)
     return float(scale * linear - scale**2 * quadratic / 2)
 
 

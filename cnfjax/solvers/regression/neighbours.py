@@ -36,10 +36,10 @@ def _along_a_line(places: Floats) -> Indices:
     return order[(np.argsort(order)[:, None] + steps) % len(places)]
 
 
-def under_all(points: Floats, heights: Floats, slopes: Floats) -> tuple[Floats, Indices]:
-    """Formula (3.1) at the points: heights that are exactly convex, and the plane behind each."""
+def under_all(points: Floats, fitted: Floats, slopes: Floats) -> tuple[Floats, Indices]:
+    """Formula (3.1) at the points: fitted that are exactly convex, and the plane behind each."""
     zeros = np.zeros(len(points))
-    intercepts = np.concatenate([t.min(1) for _, t in _blocks(points, slopes, zeros, heights)])
+    intercepts = np.concatenate([t.min(1) for _, t in _blocks(points, slopes, zeros, fitted)])
     planes = np.concatenate([t.argmin(1) for _, t in _blocks(slopes, points, zeros, -intercepts)])
     return np.einsum("nr,nr->n", points, slopes[planes]) + intercepts[planes], planes
 
@@ -77,11 +77,11 @@ def _offers(
     points: Floats, state: State, neighbours: Indices, trades: int
 ) -> tuple[Indices, Floats, Floats]:
     """Each point's tightest unseen constraints, in order, with their slacks and distances."""
-    intercepts = state.heights - np.einsum("nr,nr->n", points, state.slopes)
+    intercepts = state.fitted - np.einsum("nr,nr->n", points, state.slopes)
     squares = np.square(points).sum(1)
     offers, gaps = np.empty((len(points), trades), np.intp), np.empty((len(points), trades))
     for (rows, table), (_, apart) in zip(
-        _blocks(points, state.slopes, intercepts, state.heights),
+        _blocks(points, state.slopes, intercepts, state.fitted),
         _blocks(points, 2 * points, -squares - _NEAR**2, squares),
         strict=True,
     ):
@@ -101,10 +101,10 @@ def _distances(points: Floats, others: Indices) -> Floats:
 
 
 def _blocks(
-    points: Floats, slopes: Floats, intercepts: Floats, heights: Floats
+    points: Floats, slopes: Floats, intercepts: Floats, fitted: Floats
 ) -> Iterator[tuple[Indices, Floats]]:
     """For a few planes at a time, how far each height lies above each plane."""
     planes = np.column_stack([-slopes, -intercepts, np.ones(len(slopes))])
-    lifted = np.vstack([points.T, np.ones(len(points)), heights])
+    lifted = np.vstack([points.T, np.ones(len(points)), fitted])
     for rows in np.array_split(np.arange(len(slopes)), 1 + len(slopes) ** 2 // _ENTRIES_PER_BLOCK):
         yield rows, planes[rows] @ lifted

@@ -1,7 +1,7 @@
 """The optimality conditions, linearised at an iterate.
 
 Each point's slope meets only that point's constraints, so a small QR eliminates it. What is left is
-one N x N system in the heights, and its Cholesky factor is most of the cost.
+one N x N system in the fitted, and its Cholesky factor is most of the cost.
 """
 
 import numpy as np
@@ -19,42 +19,48 @@ class Residuals:
 
     def __init__(self, problem: Problem, state: State, neighbours: Indices) -> None:
         self.problem, self.state, self.neighbours = problem, state, neighbours
-        points, walls, count = problem.points, problem.walls, len(neighbours)
-        normals = [points[neighbours] - points[:, None], np.tile(walls.normals.T, (count, 1, 1))]
-        limits = [np.zeros(neighbours.shape), np.tile(walls.limits, (count, 1))]
+        points, halfspaces, count = problem.points, problem.halfspaces, len(neighbours)
+        normals = [
+            points[neighbours] - points[:, None],
+            np.tile(halfspaces.normals.T, (count, 1, 1)),
+        ]
+        limits = [np.zeros(neighbours.shape), np.tile(halfspaces.limits, (count, 1))]
         if problem.radii is not None:
             # The ellipsoid's tangent, which is a valid constraint wherever the slope is.
             normals.append((state.slopes / problem.radii**2)[:, None])
             limits.append((1 + np.square(state.slopes / problem.radii).sum(1, keepdims=True)) / 2)
         self.normals, self.limits = np.hstack(normals), np.hstack(limits)
 
-        self.primal = self.changes(state.heights, state.slopes) + self.limits - state.slacks
-        self.in_heights = -problem.by_point(state.influences) - self.on_heights(state.multipliers)
+        self.primal = self.changes(state.fitted, state.slopes) + self.limits - state.slacks
+        self.in_fitted = -problem.by_point(state.loss_duals) - self.on_fitted(state.multipliers)
         self.in_slopes = np.einsum("nk,nkr->nr", state.multipliers, self.normals)
         self.in_slopes += problem.ridge * (state.slopes - problem.trend)
-        errors = problem.values - state.heights[problem.owners]
-        unexplained = problem.weights * (errors - problem.loss.curvature * state.influences)
-        self.in_influences = unexplained + state.overshoots @ problem.loss.sides
+        errors = problem.values - state.fitted[problem.owners]
+        unexplained = problem.weights * (errors - problem.loss.curvature * state.loss_duals)
+        self.in_loss_duals = unexplained + state.bound_duals @ problem.loss.sides
 
-    def changes(self, heights: Floats, slopes: Floats | None = None) -> Floats:
+    def changes(self, fitted: Floats, slopes: Floats | None = None) -> Floats:
         """What these do to each constraint."""
         changes = np.zeros(self.limits.shape)
-        changes[:, : self.neighbours.shape[1]] = heights[self.neighbours] - heights[:, None]
+        changes[:, : self.neighbours.shape[1]] = fitted[self.neighbours] - fitted[:, None]
         return changes if slopes is None else changes - (self.normals @ slopes[..., None])[..., 0]
 
-    def on_heights(self, forces: Floats) -> Floats:
+    def on_fitted(self, duals: Floats) -> Floats:
         """The transpose of `changes`."""
-        forces = forces[:, : self.neighbours.shape[1]]
-        return np.bincount(self.neighbours.ravel(), forces.ravel(), len(forces)) - forces.sum(1)
+        duals = duals[:, : self.neighbours.shape[1]]
+        return np.bincount(self.neighbours.ravel(), duals.ravel(), len(duals)) - duals.sum(1)
 
 
 class Newton:
-    """`tether` holds the slopes at the edge of the data, which nothing else bounds."""
+    """`proximal_weight` holds the slopes at the edge of the data, which nothing else bounds."""
 
-    def __init__(self, residuals: Residuals, tether: float) -> None:
+    def __init__(self, residuals: Residuals, proximal_weight: float) -> None:
         self.residuals, problem, state = residuals, residuals.problem, residuals.state
-        self.tether, self.roots = tether, np.sqrt(state.multipliers / state.slacks)
-        curvatures = np.tile(problem.ridge + tether, (len(state.slopes), 1))
+        self.proximal_weight, self.roots = (
+            proximal_weight,
+            np.sqrt(state.multipliers / state.slacks),
+        )
+        curvatures = np.tile(problem.ridge + proximal_weight, (len(state.slopes), 1))
         if problem.radii is not None:
             curvatures += state.multipliers[:, -1:] / problem.radii**2
         own = np.sqrt(curvatures)[..., None] * np.eye(curvatures.shape[1])
@@ -62,7 +68,7 @@ class Newton:
         self.bases, self.inverses = bases[:, : self.roots.shape[1]], np.linalg.inv(triangles)
 
         self.stiffness = problem.weights * problem.loss.curvature
-        self.stiffness += (state.overshoots / state.rooms).sum(1)
+        self.stiffness += (state.bound_duals / state.bound_slacks).sum(1)
         matrix = self._coupling()
         diagonal = matrix.reshape(-1)[:: len(matrix) + 1]
         diagonal += problem.by_point(problem.weights / self.stiffness) + 1e-14 * diagonal
@@ -80,11 +86,11 @@ class Newton:
             roots = self.roots[rows, :width]
             relief = roots[..., None] * self.bases[rows, :width]
             relief = np.hstack([relief, -relief.sum(1, keepdims=True)])
-            blocks, springs = -relief @ relief.mT.copy(), np.square(roots)
-            blocks[:, places, places] += springs
-            blocks[:, -1, :-1] -= springs
-            blocks[:, :-1, -1] -= springs
-            blocks[:, -1, -1] += springs.sum(1)
+            blocks, scaling = -relief @ relief.mT.copy(), np.square(roots)
+            blocks[:, places, places] += scaling
+            blocks[:, -1, :-1] -= scaling
+            blocks[:, :-1, -1] -= scaling
+            blocks[:, -1, -1] += scaling.sum(1)
             entries = count * members[rows, :, None] + members[rows, None]
             np.add.at(matrix, entries.ravel(), blocks.ravel())
         return matrix.reshape(count, count)
@@ -99,34 +105,34 @@ class Newton:
         primal[:, -1] -= bend
         pushes, room_pushes = (
             (aims[0] - state.multipliers * primal) / state.slacks,
-            aims[1] / state.rooms,
+            aims[1] / state.bound_slacks,
         )
-        pull = (residuals.in_influences + room_pushes @ problem.loss.sides) / self.stiffness
+        pull = (residuals.in_loss_duals + room_pushes @ problem.loss.sides) / self.stiffness
         tilt = np.einsum(
-            "nr,nrs->ns", residuals.in_slopes + self.tether * state.slopes, self.inverses
+            "nr,nrs->ns", residuals.in_slopes + self.proximal_weight * state.slopes, self.inverses
         )
 
-        def eliminate(forces: Floats, tilt: Floats | float) -> tuple[Floats, Floats]:
-            """The slopes that such forces cause, and the forces that then remain."""
-            within = tilt + ((forces / self.roots)[:, None] @ self.bases)[:, 0]
-            remaining = forces - self.roots * (self.bases @ within[..., None])[..., 0]
+        def eliminate(duals: Floats, tilt: Floats | float) -> tuple[Floats, Floats]:
+            """The slopes that such duals cause, and the duals that then remain."""
+            within = tilt + ((duals / self.roots)[:, None] @ self.bases)[:, 0]
+            remaining = duals - self.roots * (self.bases @ within[..., None])[..., 0]
             return -(self.inverses @ within[..., None])[..., 0], remaining
 
-        # Later rounds correct the forces, not recompute them: stiff constraints magnify rounding.
-        heights, slopes, multipliers, influences = 0 * state.heights, *eliminate(pushes, tilt), pull
+        # Later rounds correct the duals, not recompute them: stiff constraints magnify rounding.
+        fitted, slopes, multipliers, loss_duals = 0 * state.fitted, *eliminate(pushes, tilt), pull
         for _ in range(_REFINEMENTS):
-            load = residuals.on_heights(multipliers) + problem.by_point(influences)
-            rise = cho_solve(self.factor, load - residuals.in_heights, check_finite=False)
-            turn, forces = eliminate(-(self.roots**2) * residuals.changes(rise), 0.0)
-            heights, slopes, multipliers = heights + rise, slopes + turn, multipliers + forces
-            influences = influences - problem.weights * rise[problem.owners] / self.stiffness
-        rooms = influences[:, None] * problem.loss.sides
+            load = residuals.on_fitted(multipliers) + problem.by_point(loss_duals)
+            rise = cho_solve(self.factor, load - residuals.in_fitted, check_finite=False)
+            turn, duals = eliminate(-(self.roots**2) * residuals.changes(rise), 0.0)
+            fitted, slopes, multipliers = fitted + rise, slopes + turn, multipliers + duals
+            loss_duals = loss_duals - problem.weights * rise[problem.owners] / self.stiffness
+        bound_slacks = loss_duals[:, None] * problem.loss.sides
         return State(
-            heights,
+            fitted,
             slopes,
-            influences,
-            residuals.changes(heights, slopes) + primal,
+            loss_duals,
+            residuals.changes(fitted, slopes) + primal,
             multipliers,
-            rooms,
-            room_pushes - state.overshoots / state.rooms * rooms,
+            bound_slacks,
+            room_pushes - state.bound_duals / state.bound_slacks * bound_slacks,
         )

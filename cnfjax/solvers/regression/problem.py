@@ -10,11 +10,11 @@ from typing import NamedTuple
 import numpy as np
 
 from cnfjax.arrays import Floats, Indices
-from cnfjax.solvers.subgradient import Walls
+from cnfjax.solvers.subgradient import Halfspaces
 
 
 class Loss(NamedTuple):
-    """`e -> max(z e - curvature z^2 / 2)` over the influences `z` in `[low, high]`.
+    """`e -> max(z e - curvature z^2 / 2)` over the loss_duals `z` in `[low, high]`.
 
     With no bounds it is the squared loss; with bounds, Huber's; with no curvature, a quantile's.
     """
@@ -24,10 +24,10 @@ class Loss(NamedTuple):
     high: float = np.inf
 
     def __call__(self, errors: Floats) -> Floats:
-        influences = self.influences(errors)
-        return influences * (errors - self.curvature * influences / 2)
+        loss_duals = self.derivative(errors)
+        return loss_duals * (errors - self.curvature * loss_duals / 2)
 
-    def influences(self, errors: Floats) -> Floats:
+    def derivative(self, errors: Floats) -> Floats:
         if self.curvature:
             return (errors / self.curvature).clip(self.low, self.high)
         return np.where(errors > 0, self.high, self.low)
@@ -54,14 +54,14 @@ class Problem(NamedTuple):
     values: Floats
     weights: Floats
     loss: Loss
-    walls: Walls
+    halfspaces: Halfspaces
     radii: Floats | None
     ridge: Floats
     trend: Floats
     admit: Callable[[Floats], Floats]
 
-    def cost(self, heights: Floats, slopes: Floats) -> float:
-        errors = self.values - heights[self.owners]
+    def cost(self, fitted: Floats, slopes: Floats) -> float:
+        errors = self.values - fitted[self.owners]
         return float(self.weights @ self.loss(errors)) + self.penalty(slopes)
 
     def penalty(self, slopes: Floats) -> float:
@@ -76,18 +76,18 @@ class State(NamedTuple):
     """An iterate, or a change to one.
 
     Attributes:
-        slacks, multipliers: A row for each point: its neighbours, then the walls and the ellipsoid.
-        influences: The slope of the loss, at each observation.
-        rooms, overshoots: The slacks and multipliers of the bounds on those.
+        slacks, multipliers: A row for each point: neighbours, halfspaces, then the ellipsoid.
+        loss_duals: The slope of the loss, at each observation.
+        bound_slacks, bound_duals: The slacks and multipliers of the bounds on those.
     """
 
-    heights: Floats
+    fitted: Floats
     slopes: Floats
-    influences: Floats
+    loss_duals: Floats
     slacks: Floats
     multipliers: Floats
-    rooms: Floats
-    overshoots: Floats
+    bound_slacks: Floats
+    bound_duals: Floats
 
     def moved(self, change: "State", step: float) -> "State":
         return State(*(a + step * b for a, b in zip(self, change, strict=True)))
@@ -98,7 +98,7 @@ class State(NamedTuple):
         return 1 / max(1e-300, *(-(b / a).min(initial=0) for a, b in pairs))
 
     def products(self) -> tuple[Floats, Floats]:
-        return self.slacks * self.multipliers, self.rooms * self.overshoots
+        return self.slacks * self.multipliers, self.bound_slacks * self.bound_duals
 
     def barrier(self) -> float:
         """The mean of the constraints' products, which are zero at the solution."""
