@@ -11,8 +11,7 @@ from cnfjax.certify.steepest import lipschitz_lower_bound
 from cnfjax.data.weights import from_weights
 from cnfjax.fitting.fit import fit
 from cnfjax.fitting.fit.report import FitReport
-from cnfjax.fitting.nets import ball_net, box_net, simplex_net
-from cnfjax.fitting.nets.recipe import Recipe, uniform_recipe
+from cnfjax.fitting.nets import Recipe, ball_net, box_net, simplex_net, uniform_recipe
 from cnfjax.fitting.reconstruct import reconstruct
 from cnfjax.fitting.reconstruct.report import ReconstructionReport
 from cnfjax.fitting.refine import refine

@@ -8,9 +8,10 @@ from numpy.typing import ArrayLike
 from cnfjax.arguments import positive_number
 from cnfjax.arrays import Floats, Indices
 from cnfjax.certify.interpolants import Interpolants
+from cnfjax.data.diagnostics import warn_if_repair_is_large
 from cnfjax.data.numbers import read_numbers
 from cnfjax.data.reading import read_samples
-from cnfjax.data.samples import Samples, warn_if_repair_is_large
+from cnfjax.data.samples import Samples
 from cnfjax.host.kernel import HostKernel
 from cnfjax.host.progress import tracker
 from cnfjax.spaces import Space

@@ -15,6 +15,29 @@ _MAX_ROWS, _MAX_AXES = 20_000, 32
 _KNOTS = 0.25, 0.5, 0.75
 
 
+def warn_if_independent(samples: Samples) -> None:
+    """Gradients show curvature however few the points are."""
+    count = len(samples.starts_of_distinct_points())
+    if samples.partials is not None:
+        return
+    if count <= samples.points.shape[1] + 1 and count <= samples.whitening.rank + 1:
+        warnings.warn(
+            "The points are affinely independent, so any values look convex and the samples show "
+            "no curvature. That takes more samples than dimensions.",
+            stacklevel=3,
+        )
+
+
+def warn_if_repair_is_large(samples: Samples, repair: float, stacklevel: int) -> None:
+    if repair > 1e-3 * (spread := np.ptp(samples.values)):
+        warnings.warn(
+            f"The data misses {'concavity' if samples.concave else 'convexity'} and was repaired "
+            f"by {repair:.3g}, where y has a range of only {spread:.3g}. Rounding could explain "
+            "that. Pass more digits, subtract a constant before rounding, or use `regress`.",
+            stacklevel=stacklevel + 1,
+        )
+
+
 def warn_if_wrong_curvature(samples: Samples, standard: Standard, residuals: Floats) -> None:
     """Warn if, along some direction, the values curve down and the model has missed that.
 

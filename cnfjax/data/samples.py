@@ -1,7 +1,6 @@
 """Samples as the algorithms see them: checked, flat, distinct, centred, convex, in one order."""
 
 import functools
-import warnings
 from collections.abc import Callable
 from dataclasses import dataclass
 
@@ -200,29 +199,6 @@ class Samples:
         """A function of the points that gives equal points equal results, which BLAS need not."""
         starts = self.starts_of_distinct_points()
         return function(self.points[starts]).repeat(np.diff(starts, append=len(self.rows)), axis=0)
-
-
-def warn_if_independent(samples: Samples) -> None:
-    """Gradients show curvature however few the points are."""
-    count = len(samples.starts_of_distinct_points())
-    if samples.partials is not None:
-        return
-    if count <= samples.points.shape[1] + 1 and count <= samples.whitening.rank + 1:
-        warnings.warn(
-            "The points are affinely independent, so any values look convex and the samples show "
-            "no curvature. That takes more samples than dimensions.",
-            stacklevel=3,
-        )
-
-
-def warn_if_repair_is_large(samples: Samples, repair: float, stacklevel: int) -> None:
-    if repair > 1e-3 * (spread := np.ptp(samples.values)):
-        warnings.warn(
-            f"The data misses {'concavity' if samples.concave else 'convexity'} and was repaired "
-            f"by {repair:.3g}, where y has a range of only {spread:.3g}. Rounding could explain "
-            "that. Pass more digits, subtract a constant before rounding, or use `regress`.",
-            stacklevel=stacklevel + 1,
-        )
 
 
 def distinct_rows(table: Floats) -> tuple[Indices, Indices]:

@@ -16,9 +16,10 @@ from numpy.typing import ArrayLike
 
 from cnfjax.arguments import finite_array, in_column_order, positive_number
 from cnfjax.arrays import Floats
+from cnfjax.data.diagnostics import warn_if_repair_is_large
 from cnfjax.data.numbers import read_numbers
 from cnfjax.data.reading import read_samples
-from cnfjax.data.samples import Samples, distinct_rows, warn_if_repair_is_large
+from cnfjax.data.samples import Samples, distinct_rows
 from cnfjax.fitting.reconstruct.report import ReconstructionReport
 from cnfjax.host.kernel import HostKernel, planes_lipschitz_bound
 from cnfjax.host.progress import tracker

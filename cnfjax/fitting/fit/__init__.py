@@ -16,9 +16,9 @@ from numpy.typing import ArrayLike
 from cnfjax.arguments import brief, positive_integer
 from cnfjax.certify.steepest import lipschitz_lower_bound
 from cnfjax.data.constraints import SlopeBounds, SlopeConstraints, read_constraints
-from cnfjax.data.diagnostics import warn_if_too_steep, warn_if_wrong_curvature
+from cnfjax.data.diagnostics import warn_if_independent, warn_if_too_steep, warn_if_wrong_curvature
 from cnfjax.data.reading import read_samples
-from cnfjax.data.samples import Samples, warn_if_independent
+from cnfjax.data.samples import Samples
 from cnfjax.data.standard import Standard, standardise
 from cnfjax.data.subspace import restrict_to_subspace, subspace_summary
 from cnfjax.fitting.fit.objective import Loss, objective_of

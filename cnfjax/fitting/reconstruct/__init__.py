@@ -10,8 +10,8 @@ from numpy.typing import ArrayLike
 from cnfjax.arguments import positive_number
 from cnfjax.data import contradictions
 from cnfjax.data.constraints import SlopeBounds, read_constraints
+from cnfjax.data.diagnostics import warn_if_independent, warn_if_repair_is_large
 from cnfjax.data.reading import read_samples, read_slopes
-from cnfjax.data.samples import warn_if_independent, warn_if_repair_is_large
 from cnfjax.data.subspace import restrict_to_subspace, subspace_summary
 from cnfjax.fitting.interpolation.planes import (
     Planes,

@@ -11,9 +11,10 @@ from scipy.spatial.distance import cdist
 from cnfjax.arguments import positive_integer, positive_number
 from cnfjax.certify.interpolants import Interpolants
 from cnfjax.data.constraints import SlopeBounds, SlopeConstraints, read_constraints
+from cnfjax.data.diagnostics import warn_if_repair_is_large
 from cnfjax.data.numbers import Numbers, read_numbers
 from cnfjax.data.reading import read_samples
-from cnfjax.data.samples import Samples, warn_if_repair_is_large
+from cnfjax.data.samples import Samples
 from cnfjax.fitting.interpolation.planes import (
     Planes,
     ReconstructionProblem,

@@ -10,9 +10,8 @@ from numpy.typing import ArrayLike
 
 from cnfjax.arguments import brief, positive_number
 from cnfjax.data.constraints import SlopeBounds, read_constraints
-from cnfjax.data.diagnostics import warn_if_too_steep, warn_if_wrong_curvature
+from cnfjax.data.diagnostics import warn_if_independent, warn_if_too_steep, warn_if_wrong_curvature
 from cnfjax.data.reading import read_samples
-from cnfjax.data.samples import warn_if_independent
 from cnfjax.data.standard import standardise
 from cnfjax.data.subspace import project_on_span, restrict_to_subspace, subspace_summary
 from cnfjax.fitting.interpolation.gradients import estimate_gradients
