@@ -20,7 +20,7 @@ from cnfjax.host.progress import tracker
 from cnfjax.interop.expressions import planes
 from cnfjax.models import Model
 from cnfjax.models.base import require_model
-from cnfjax.models.parts import unwrap
+from cnfjax.models.on_host import unwrap
 
 __all__ = ["contours", "directions", "history", "slice"]
 

@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 from scipy.special import expit, logsumexp, softmax
 
 from cnfjax import init
-from cnfjax.models.smooth import Norms, Pools, Sum
+from cnfjax.models.cores.sum import LogSumExp, SmoothNorm, Sum
 
 seeds = st.integers(0, 2**32 - 1)
 
@@ -111,7 +111,7 @@ def smooth_model(seed, dim=3):
         planes = rng.normal(size=(count, size, dim)), rng.normal(size=(count, size))
         return kind(*planes, *rng.exponential(size=(2, count)))
 
-    parts = terms(Pools, 2, 5), terms(Norms, 4, 1), terms(Norms, 2, 2)
+    parts = terms(LogSumExp, 2, 5), terms(SmoothNorm, 4, 1), terms(SmoothNorm, 2, 2)
     return jax.tree.map(np.float32, Sum(rng.normal(size=dim), rng.normal(), parts))
 
 

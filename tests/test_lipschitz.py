@@ -20,8 +20,8 @@ from cnfjax import (
     to_cnf,
 )
 from cnfjax.models import CNF, Layer
-from cnfjax.models.slope_sets import hull
-from cnfjax.models.smooth import Norms, Pools, Sum
+from cnfjax.models.cores.sum import LogSumExp, SmoothNorm, Sum
+from cnfjax.models.lipschitz.slope_sets import enclosing_ellipsoid
 from tests.references import definition, network, scrambled, seeds, smooth_model
 
 pytestmark = pytest.mark.quick_compile
@@ -66,7 +66,7 @@ def test_smooth_models_are_bracketed_at_any_scale(seed, scale):
 def test_a_hull_holds_its_points(shape, seed, flatness):
     rng = np.random.default_rng(seed)
     points = np.float32(rng.normal(size=shape) * flatness ** np.arange(shape[1]) + 1)
-    centre, factor, radius = map(np.float64, jax.jit(hull)(points))
+    centre, factor, radius = map(np.float64, jax.jit(enclosing_ellipsoid)(points))
     directions = np.vstack([np.eye(shape[1]), rng.normal(size=(500, shape[1]))])
     reach = np.linalg.norm(factor @ directions.T, axis=0)
     reach += (radius + 2e-6) * np.linalg.norm(directions, axis=1)
@@ -133,7 +133,10 @@ def test_the_bound_holds_at_the_ends_of_the_range(size):
         weights = np.float32([weight])
         truth = float(weights[0]) * np.linalg.norm(slopes.astype(float))
         layers = Layer(None, zeros), Layer(weights[None], zeros)
-        terms = (kind(slopes[None, None], zeros[None], zeros, weights) for kind in (Pools, Norms))
+        terms = (
+            kind(slopes[None, None], zeros[None], zeros, weights)
+            for kind in (LogSumExp, SmoothNorm)
+        )
         smooth = [Sum(0 * unit, zeros[0], (term,)) for term in terms]
         for model in CNF(slopes[None], zeros, layers), *smooth:
             assert truth <= float(lipschitz_bound(model))

@@ -8,7 +8,7 @@ from scipy.optimize import linprog
 
 from cnfjax import Functional, MaxAffine, from_weights, minimize, to_cnf
 from cnfjax.interop.optimum import conic, linear
-from cnfjax.models.smooth import Norms, Pools, Sum
+from cnfjax.models.cores.sum import LogSumExp, SmoothNorm, Sum
 from tests.references import smooth_model
 
 pytestmark = [pytest.mark.quick_compile, pytest.mark.usefixtures("x64")]
@@ -111,7 +111,11 @@ def absolute_values(kind):
     if kind == "network":
         planes = pairs[0].reshape(4, 2), pairs[1].ravel()
         return from_weights(*planes, [None, np.ones(4)], [np.zeros(4), 0])
-    terms = (Pools, *pairs) if kind == "pools" else (Norms, slopes[:, None], intercepts[:, None])
+    terms = (
+        (LogSumExp, *pairs)
+        if kind == "pools"
+        else (SmoothNorm, slopes[:, None], intercepts[:, None])
+    )
     return Sum(np.zeros(2), np.zeros(()), (terms[0](*terms[1:], np.zeros(2), np.ones(2)),))
 
 
@@ -132,7 +136,7 @@ def test_far_bounds_for_every_kind(kind):
 def test_smooth_models_with_far_planes_and_with_no_minimum():
     # The pool is log((e^x + e^-x + 0 + 0) / 4) near its minimum.
     planes = np.array([[[1.0], [-1], [1], [1e12]]]), np.array([[0, 0, -1e9, -1e13]])
-    pool = Pools(*planes, np.ones(1), np.ones(1))
+    pool = LogSumExp(*planes, np.ones(1), np.ones(1))
     found = minimize(Sum(np.array([0.6]), np.zeros(()), (pool,)))
     assert found.status == "optimal"
     assert found.value == pytest.approx(np.log(1.25 / 2) - 0.6 * np.log(2), abs=1e-6)

@@ -21,7 +21,7 @@ from cnfjax import (
     to_params,
     to_relu_mlp,
 )
-from cnfjax.models.relu_mlp import ExtremumMLP
+from cnfjax.models.cores.relu_mlp import ExtremumMLP
 from tests.references import (
     assert_convex,
     network,

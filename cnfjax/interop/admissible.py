@@ -6,8 +6,8 @@ import jax
 import numpy as np
 
 from cnfjax.models import CNF, Functional, Layer, MaxAffine, Model, Params, apply, partitions
+from cnfjax.models.cores.sum import Sum
 from cnfjax.models.expansion import Expansion
-from cnfjax.models.smooth import Sum
 
 
 def check_admissible(tree: Any) -> None:

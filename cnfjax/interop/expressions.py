@@ -8,8 +8,8 @@ from scipy import sparse
 from cnfjax.arrays import Floats
 from cnfjax.models import CNF, Core, MaxAffine, Model, partitions
 from cnfjax.models.base import require_model
-from cnfjax.models.parts import Parts, unwrap
-from cnfjax.models.smooth import Pools, Sum, Terms
+from cnfjax.models.cores.sum import LogSumExp, SmoothTerms, Sum
+from cnfjax.models.on_host import Parts, unwrap
 
 if TYPE_CHECKING:
     import cvxpy
@@ -110,7 +110,7 @@ def _expression(core: Core, x: Any) -> Any:
     return hidden[0]
 
 
-def _terms(terms: Terms, x: Any) -> Any:
+def _terms(terms: SmoothTerms, x: Any) -> Any:
     import cvxpy as cp
 
     slopes, intercepts, temperatures, weights = map(
@@ -121,7 +121,7 @@ def _terms(terms: Terms, x: Any) -> Any:
     flat = slopes.reshape(-1, x.size) @ x + intercepts.ravel()
     planes = cp.reshape(flat, intercepts.shape, order="C")
     sizes = np.abs(intercepts.max(1))
-    return smooth_terms(isinstance(terms, Pools), planes, weights * temperatures, sizes)
+    return smooth_terms(isinstance(terms, LogSumExp), planes, weights * temperatures, sizes)
 
 
 def smooth_terms(is_pool: bool, planes: Any, temperatures: Floats, sizes: Floats) -> Any:

@@ -7,10 +7,10 @@ import numpy as np
 
 from cnfjax import spaces
 from cnfjax.models import CNF, Functional, Layer, MaxAffine, Params
+from cnfjax.models.cores.relu_mlp import ExtremumMLP, ReluMLP
+from cnfjax.models.cores.sum import LogSumExp, SmoothNorm, Sum
 from cnfjax.models.expansion import Expansion
 from cnfjax.models.params import Units
-from cnfjax.models.relu_mlp import ExtremumMLP, ReluMLP
-from cnfjax.models.smooth import Norms, Pools, Sum
 from cnfjax.spaces import kernels
 
 VERSION = 2
@@ -24,8 +24,8 @@ _KINDS: dict[str, tuple[type, str]] = {
     "CNF": (CNF, "slopes intercepts layers basis"),
     "Layer": (Layer, "weights biases gates skips groups"),
     "Sum": (Sum, "slope intercept terms"),
-    "Pools": (Pools, "slopes intercepts temperatures weights"),
-    "Norms": (Norms, "slopes intercepts temperatures weights"),
+    "Pools": (LogSumExp, "slopes intercepts temperatures weights"),
+    "Norms": (SmoothNorm, "slopes intercepts temperatures weights"),
     "Params": (Params, "unconstrained units"),
     "Units": (Units, "element_shape origin scales offset gain concave space"),
     "Expansion": (Expansion, "centers coefficients basis_coefficients kernel basis"),

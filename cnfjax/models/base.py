@@ -15,7 +15,7 @@ from jax.typing import ArrayLike
 
 from cnfjax.kernel import Implementation, as_floats, max_affine, search_named, sharded
 from cnfjax.models import inputs
-from cnfjax.models.slope_sets import SlopeSet
+from cnfjax.models.lipschitz.slope_sets import SlopeSet
 from cnfjax.numerics import contract
 from cnfjax.spaces import Space
 from cnfjax.spaces.base import batch_shape

@@ -7,11 +7,11 @@ import jax.numpy as jnp
 import numpy as np
 
 from cnfjax.models.base import Change, Core, Model, require_model
-from cnfjax.models.cnf import CNF
+from cnfjax.models.cores.cnf import CNF
+from cnfjax.models.cores.max_affine import MaxAffine
 from cnfjax.models.functional import Functional
-from cnfjax.models.max_affine import MaxAffine
+from cnfjax.models.on_host import Parts, unwrap
 from cnfjax.models.params import Params, Units, constrain, unconstrain
-from cnfjax.models.parts import Parts, unwrap
 from cnfjax.spaces import Euclidean
 
 

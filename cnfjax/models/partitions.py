@@ -56,7 +56,7 @@ def members(groups: Groups, units: int) -> np.ndarray:
     return np.stack([np.resize(part, longest) for part in groups])
 
 
-def pool(units: Array, groups: Groups) -> Array:
+def group_max(units: Array, groups: Groups) -> Array:
     """Each group's maximum, along the first axis. At a tie, the gradient is an average."""
     if isinstance(groups, int):
         runs = units.reshape(len(units) // groups, groups, *units.shape[1:])
@@ -66,6 +66,6 @@ def pool(units: Array, groups: Groups) -> Array:
         )
     sizes, order = list(map(len, groups)), np.concatenate(groups)
     if len(set(sizes)) == 1:
-        return pool(units[order], sizes[0])
+        return group_max(units[order], sizes[0])
     owners = np.repeat(np.arange(len(groups)), sizes)
     return jax.ops.segment_max(units, owners[np.argsort(order)], len(groups))

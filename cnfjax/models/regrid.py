@@ -11,7 +11,7 @@ from scipy import sparse
 from cnfjax.arrays import Floats
 from cnfjax.models.base import Model, require_model
 from cnfjax.models.functional import Functional
-from cnfjax.models.parts import unwrap
+from cnfjax.models.on_host import unwrap
 from cnfjax.numerics import rounded_basis
 from cnfjax.spaces import L2, Sobolev, Space
 from cnfjax.spaces.grids import trapezoid_weights

@@ -29,8 +29,8 @@ from cnfjax.host.kernel import HostKernel
 from cnfjax.host.progress import tracker
 from cnfjax.models import Change, Core, Functional, Model, Params, init, lipschitz_bound
 from cnfjax.models.base import require_model
+from cnfjax.models.on_host import unwrap
 from cnfjax.models.params import unconstrain
-from cnfjax.models.parts import unwrap
 from cnfjax.spaces import Space
 
 Architecture = Callable[[Array, int], Params]

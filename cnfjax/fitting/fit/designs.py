@@ -10,7 +10,7 @@ from jax import Array
 
 from cnfjax.arrays import Floats
 from cnfjax.models import Core, Params
-from cnfjax.models.smooth import Norms, Pools, Sum, Terms
+from cnfjax.models.cores.sum import LogSumExp, SmoothNorm, SmoothTerms, Sum
 from cnfjax.numerics import contract
 
 _TEMPERATURE = 0.5
@@ -121,32 +121,38 @@ class Smooth:
         return tree
 
     def core(self, tree: Any, columns: Array) -> Core:
-        def terms(kind: type[Terms], raw: dict[str, Array], lens: Array | None) -> Terms:
+        def terms(
+            kind: type[SmoothTerms], raw: dict[str, Array], lens: Array | None
+        ) -> SmoothTerms:
             slopes, intercepts = raw["planes"][..., :-1], raw["planes"][..., -1]
             slopes = slopes if lens is None else contract("gkr,rd->gkd", slopes, lens)
             temperatures = _TEMPERATURE * jnp.exp(raw["temperatures"])
             return kind(slopes, intercepts, temperatures, jnp.exp(raw["weights"]))
 
-        parts = [terms(Pools, raw, tree["lens"]) for raw in tree["pools"]]
-        parts += [terms(Norms, raw, tree["lens"]) for raw in tree["norms"]]
+        parts = [terms(LogSumExp, raw, tree["lens"]) for raw in tree["pools"]]
+        parts += [terms(SmoothNorm, raw, tree["lens"]) for raw in tree["norms"]]
         if "bowl" in tree:
-            parts.append(terms(Norms, tree["bowl"], None))
+            parts.append(terms(SmoothNorm, tree["bowl"], None))
         if "hinges" in tree:
             raw = tree["hinges"]
             temperatures = _TEMPERATURE * jnp.exp(raw["temperatures"]).repeat(_KNOTS, 0).ravel()
             slopes, weights = jnp.tile(columns, (_KNOTS, 1)), jnp.exp(raw["weight"] + raw["shares"])
             parts.append(
-                Norms(slopes[:, None], -raw["knots"].reshape(-1, 1), temperatures, weights.ravel())
+                SmoothNorm(
+                    slopes[:, None], -raw["knots"].reshape(-1, 1), temperatures, weights.ravel()
+                )
             )
         if "extremes" in tree:
             raw = tree["extremes"]
             slopes = jnp.exp(raw["scales"])[..., None] * jnp.vstack([columns, -columns])[None]
             temperatures = _TEMPERATURE * jnp.exp(raw["temperatures"])
-            parts.append(Pools(slopes, raw["intercepts"], temperatures, jnp.exp(raw["weights"])))
+            parts.append(
+                LogSumExp(slopes, raw["intercepts"], temperatures, jnp.exp(raw["weights"]))
+            )
         # Taking off each term's typical value lets its weight change without moving the mean.
         typical = sum(_typical_value(part) * part.weights.sum() for part in parts)
         return Sum(tree["affine"][:-1], tree["affine"][-1] - typical, tuple(parts))
 
 
-def _typical_value(terms: Terms) -> float:
-    return 0.5 if isinstance(terms, Pools) else 0.8 if terms.slopes.shape[1] == 1 else 1.5
+def _typical_value(terms: SmoothTerms) -> float:
+    return 0.5 if isinstance(terms, LogSumExp) else 0.8 if terms.slopes.shape[1] == 1 else 1.5

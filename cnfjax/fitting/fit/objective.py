@@ -16,7 +16,7 @@ from cnfjax.data.standard import Standard
 from cnfjax.fitting.fit.designs import MAX_COLUMNS
 from cnfjax.fitting.fit.retraction import Box, flattened
 from cnfjax.models import Change, Core, lipschitz_bound
-from cnfjax.models.lipschitz import quick_bound
+from cnfjax.models.certified import quick_bound
 from cnfjax.numerics import contract, lengths
 
 Loss = Callable[[Array, Array], Array]

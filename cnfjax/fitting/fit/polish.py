@@ -11,7 +11,7 @@ import numpy as np
 from cnfjax.arrays import Floats, Indices
 from cnfjax.data.standard import Standard
 from cnfjax.fitting.fit.run import Checkpoint, Split
-from cnfjax.models.smooth import Pools, Sum, Terms
+from cnfjax.models.cores.sum import LogSumExp, SmoothTerms, Sum
 
 _WORK = 2e10  # in products, for one model
 _MIN_STEPS, _MAX_STEPS, _PATIENCE = 10, 60, 10
@@ -117,10 +117,10 @@ def _values(
     return values, np.hstack(blocks)
 
 
-def _terms(terms: Terms, planes: Any) -> tuple[Any, Any]:
+def _terms(terms: SmoothTerms, planes: Any) -> tuple[Any, Any]:
     """Each term's value, and its derivative in each plane."""
     temperatures = terms.temperatures
-    if isinstance(terms, Pools):
+    if isinstance(terms, LogSumExp):
         top = planes.max(2)
         shares = np.exp(np.maximum((planes - top[..., None]) / temperatures[:, None], -60))
         return top + temperatures * np.log(shares.mean(2)), shares / shares.sum(2, keepdims=True)

@@ -18,7 +18,7 @@ from cnfjax.fitting.fit.polish import polished
 from cnfjax.fitting.fit.run import ROUNDS, Run, Split
 from cnfjax.host.progress import Track
 from cnfjax.models import Core, Params
-from cnfjax.models.smooth import Sum
+from cnfjax.models.cores.sum import Sum
 
 _FOLDS = 10
 _MAX_HELD_OUT = 4096

@@ -14,7 +14,7 @@ from cnfjax.interop.optimum.region import Region
 from cnfjax.interop.optimum.search import least
 from cnfjax.models import Model
 from cnfjax.models.base import require_model
-from cnfjax.models.parts import unwrap
+from cnfjax.models.on_host import unwrap
 
 
 class Optimum(NamedTuple):

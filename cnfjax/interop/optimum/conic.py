@@ -16,7 +16,7 @@ from scipy.special import xlogy
 from cnfjax.arrays import Floats
 from cnfjax.interop.expressions import smooth_terms
 from cnfjax.interop.optimum.region import EPSILON, NEAR, Attempt, Region, moved, wider
-from cnfjax.models.smooth import Pools, Sum, Terms
+from cnfjax.models.cores.sum import LogSumExp, SmoothTerms, Sum
 
 _TOLERANCE = 1e-6
 # An interior-point method leaves multipliers of about this size where they should be zero.
@@ -41,12 +41,12 @@ class Table(NamedTuple):
     temperatures: Floats
 
     @classmethod
-    def at(cls, terms: Terms, step: Floats) -> Self:
+    def at(cls, terms: SmoothTerms, step: Floats) -> Self:
         weights = np.asarray(terms.weights)
         slopes = weights[:, None, None] * np.asarray(terms.slopes)
         heights = slopes @ step + weights[:, None] * np.asarray(terms.intercepts)
         return cls(
-            isinstance(terms, Pools), slopes, heights, weights * np.asarray(terms.temperatures)
+            isinstance(terms, LogSumExp), slopes, heights, weights * np.asarray(terms.temperatures)
         )
 
     @property

@@ -10,8 +10,8 @@ from cnfjax.arrays import Floats
 from cnfjax.interop.optimum import conic, linear
 from cnfjax.interop.optimum.region import Attempt, Region
 from cnfjax.models import Core
-from cnfjax.models.parts import Parts
-from cnfjax.models.smooth import Sum
+from cnfjax.models.cores.sum import Sum
+from cnfjax.models.on_host import Parts
 
 Status = Literal["optimal", "inaccurate", "infeasible", "unbounded"]
 

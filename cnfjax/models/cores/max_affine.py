@@ -15,7 +15,7 @@ from cnfjax.arguments import column_names
 from cnfjax.kernel import Implementation, as_floats, max_affine
 from cnfjax.models.base import Change, Core, Maximum
 from cnfjax.models.inputs import read_points
-from cnfjax.models.slope_sets import SlopeSet, slope_set
+from cnfjax.models.lipschitz.slope_sets import SlopeSet, slope_set
 from cnfjax.numerics import flatten, lengths, norm_rounding, underflow
 
 

@@ -9,13 +9,13 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from cnfjax.models import slope_sets
 from cnfjax.models.base import ArrayMap, Change, Core, Maximum
-from cnfjax.models.slope_sets import SlopeSet, slope_set
+from cnfjax.models.lipschitz import slope_sets
+from cnfjax.models.lipschitz.slope_sets import SlopeSet, slope_set
 from cnfjax.numerics import contract, in_batches, lengths, underflow
 
 
-class Terms(eqx.Module):
+class SmoothTerms(eqx.Module):
     """A weighted sum of terms, each a smooth convex function of a few planes.
 
     Attributes:
@@ -76,7 +76,7 @@ class Terms(eqx.Module):
         return rounding + underflow(self.slopes, factors) * (2 * self.slopes.size)
 
 
-class Pools(Terms):
+class LogSumExp(SmoothTerms):
     """Each term is `t log mean exp(planes / t)`, whose slopes are averages of the planes'."""
 
     @staticmethod
@@ -93,11 +93,11 @@ class Pools(Terms):
         size = lengths(slopes).max(1).sum()
         if not tight:
             return slope_set(jnp.zeros_like(slopes[0, 0]), None, size, self._rounding(size))
-        centres, factors, radii = jax.vmap(slope_sets.hull)(slopes)
+        centres, factors, radii = jax.vmap(slope_sets.enclosing_ellipsoid)(slopes)
         return slope_set(centres.sum(0), factors, radii.sum(), self._rounding(size))
 
 
-class Norms(Terms):
+class SmoothNorm(SmoothTerms):
     """Each term is `sqrt(|planes|^2 + t^2) - t`, whose slopes are `z @ slopes` with `|z| < 1`."""
 
     @staticmethod
@@ -120,7 +120,7 @@ class Sum(Core):
 
     slope: Array
     intercept: Array
-    terms: tuple[Terms, ...]
+    terms: tuple[SmoothTerms, ...]
 
     @property
     def element_shape(self) -> tuple[int, ...]:

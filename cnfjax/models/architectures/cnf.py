@@ -10,7 +10,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from cnfjax.arguments import positive_integer
-from cnfjax.models.cnf import CNF, Layer
+from cnfjax.models.cores.cnf import CNF, Layer
 from cnfjax.models.params import Params, unconstrain
 from cnfjax.models.partitions import Groups, group_count, read_groups, unit_count
 from cnfjax.numerics import contract

@@ -10,9 +10,9 @@ import numpy as np
 
 from cnfjax.arrays import Floats
 from cnfjax.models.base import Change, Core, Model
-from cnfjax.models.cnf import CNF
+from cnfjax.models.cores.cnf import CNF
+from cnfjax.models.cores.max_affine import MaxAffine
 from cnfjax.models.functional import Functional
-from cnfjax.models.max_affine import MaxAffine
 from cnfjax.models.params import constrain
 from cnfjax.spaces import Euclidean, Space
 from cnfjax.spaces.base import read_space

@@ -4,11 +4,11 @@ import equinox as eqx
 import jax.numpy as jnp
 from jax import Array, lax
 
-from cnfjax.models import slope_sets
 from cnfjax.models.base import Change, Core, Model, in_one_precision, require_model
-from cnfjax.models.cnf import CNF
-from cnfjax.models.max_affine import MaxAffine
-from cnfjax.models.slope_sets import spectral_norm
+from cnfjax.models.cores.cnf import CNF
+from cnfjax.models.cores.max_affine import MaxAffine
+from cnfjax.models.lipschitz import slope_sets
+from cnfjax.models.lipschitz.slope_sets import spectral_norm
 from cnfjax.numerics import contract
 
 _MAX_TIGHT_DIM = 256
@@ -44,7 +44,7 @@ def product_bound(model: Model) -> Array:
 def quick_bound(core: Core) -> Array:
     """Never below `lipschitz_bound`, and cheap enough for every step of training."""
     slopes = core._slope_set(tight=False)
-    return slope_sets.reach(slopes) + slopes.rounding
+    return slope_sets.max_norm(slopes) + slopes.rounding
 
 
 @eqx.filter_jit
@@ -68,7 +68,7 @@ def _lipschitz_bound(model: Model) -> Array:
             rows=contract("na,da->nd", slopes.rows, axes / stretches),
             radius=slopes.radius / stretches.min(),
         )
-        bound, found = slope_sets.tuned_reach(slopes)
+        bound, found = slope_sets.tuned_max_norm(slopes)
         return lax.stop_gradient(0.7 * emphasis + 0.3 * found), bound + rounding
 
     _, bounds = lax.scan(enclose, jnp.eye(dim, dtype=quick.dtype) / dim, None, _PASSES)

@@ -10,9 +10,9 @@ from jax import Array
 
 from cnfjax.models import partitions
 from cnfjax.models.base import ArrayMap, Change, Core, Maximum
-from cnfjax.models.enclosures import Enclosures
+from cnfjax.models.lipschitz.enclosures import Enclosures
+from cnfjax.models.lipschitz.slope_sets import SlopeSet
 from cnfjax.models.partitions import Groups
-from cnfjax.models.slope_sets import SlopeSet
 from cnfjax.numerics import contract, flatten, in_batches, lengths, underflow
 
 _MAX_SHAPE_ENTRIES = 2**25
@@ -43,7 +43,7 @@ class Layer(eqx.Module):
         if self.gates is not None:
             # relu(u) - gate * relu(-u) would have slope 0 at 0, which is no subgradient.
             units = jnp.where(units > 0, units, self.gates.reshape(-1, 1) * units)
-        return partitions.pool(units, self.groups)
+        return partitions.group_max(units, self.groups)
 
 
 class CNF(Core):

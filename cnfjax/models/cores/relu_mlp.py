@@ -12,7 +12,7 @@ from scipy import sparse
 
 from cnfjax.kernel import as_floats
 from cnfjax.models.base import Maximum
-from cnfjax.models.max_affine import MaxAffine, read_formula
+from cnfjax.models.cores.max_affine import MaxAffine, read_formula
 from cnfjax.numerics import contract, flatten, in_batches
 
 # max(a, b) = relu(a - b) + relu(b) - relu(-b), and a = relu(a) - relu(-a) for an odd one out.

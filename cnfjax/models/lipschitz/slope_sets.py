@@ -16,7 +16,7 @@ from jax import Array, lax
 
 from cnfjax.numerics import contract, lengths, magnitude, root
 
-_HULL_ROUNDS = 12
+_ELLIPSOID_ROUNDS = 12
 _TUNING_ROUNDS = 30
 
 
@@ -52,7 +52,7 @@ def total(sets: Iterable[SlopeSet]) -> SlopeSet:
     return SlopeSet(centre, jnp.vstack(rows), sum(ranks, ()), radius, rounding)
 
 
-def hull(points: Array) -> tuple[Array, Array, Array]:
+def enclosing_ellipsoid(points: Array) -> tuple[Array, Array, Array]:
     """The centre, factor and radius of an ellipsoid plus a tiny ball that hold the points.
 
     The ellipsoid of least trace has the shape `C^(1/2)`, up to scale, where `C` is the points'
@@ -78,7 +78,7 @@ def hull(points: Array) -> tuple[Array, Array, Array]:
     even = jnp.full(count, 1 / count, points.dtype)
     blank = jnp.zeros((count, min(points.shape)), points.dtype)
     # Two points need no search.
-    rounds = 1 if count <= 2 else _HULL_ROUNDS
+    rounds = 1 if count <= 2 else _ELLIPSOID_ROUNDS
     (_, weights, mixing, coordinates), _ = lax.scan(
         improve, (even, even, blank, blank), None, rounds
     )
@@ -89,7 +89,7 @@ def hull(points: Array) -> tuple[Array, Array, Array]:
     return scale * centre, scale * lengths(coordinates).max() * factor, scale * missed
 
 
-def reach(slopes: SlopeSet) -> Array:
+def max_norm(slopes: SlopeSet) -> Array:
     """An upper bound on the length of the set's members, `rounding` aside."""
     if not slopes.ranks:
         return lengths(slopes.centre) + slopes.radius
@@ -97,8 +97,8 @@ def reach(slopes: SlopeSet) -> Array:
     return scale * spectral_norm(rows * _stretches(rows, rows, owners)) + slopes.radius
 
 
-def tuned_reach(slopes: SlopeSet) -> tuple[Array, Array]:
-    """A tighter `reach`, and a matrix of unit trace that weighs the directions that decide it.
+def tuned_max_norm(slopes: SlopeSet) -> tuple[Array, Array]:
+    """A tighter `max_norm`, and a matrix of unit trace that weighs the directions that decide it.
 
     The best `s_i` are the ellipsoids' widths under that matrix, which a power iteration finds.
     """

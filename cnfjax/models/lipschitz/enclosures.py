@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from cnfjax.models.slope_sets import SlopeSet, hull, slope_set
+from cnfjax.models.lipschitz.slope_sets import SlopeSet, enclosing_ellipsoid, slope_set
 from cnfjax.numerics import contract, lengths, root
 
 
@@ -60,7 +60,7 @@ class Enclosures(NamedTuple):
                 root(shapes[..., 0, 0]), (1, 1 if gates is None else 2)
             )
             return Enclosures(sizes, centre, jnp.square(radii.max(1))[:, None, None])
-        centre, factor, missed = jax.vmap(hull)(centres)
+        centre, factor, missed = jax.vmap(enclosing_ellipsoid)(centres)
         identity = jnp.eye(shapes.shape[-1], dtype=shapes.dtype)[None]
         parts = [
             contract("grd,gre->gde", factor, factor),

@@ -1,0 +1,1 @@
+"""The kinds of convex core, one to a file."""
