@@ -4,13 +4,13 @@ import importlib
 from types import ModuleType
 
 from cnfjax import representer, risk, spaces
-from cnfjax.certify.audit import Audit, audit
+from cnfjax.certify.audit import Audit, Witness, audit
 from cnfjax.certify.bounds import Envelope, bounds, envelope
 from cnfjax.certify.jensen import jensen_gap
-from cnfjax.certify.steepest import lipschitz_lower_bound
+from cnfjax.certify.steepest import SteepestSlope, lipschitz_lower_bound
 from cnfjax.data.weights import from_weights
 from cnfjax.fitting.fit import fit
-from cnfjax.fitting.fit.report import FitReport
+from cnfjax.fitting.fit.report import FitReport, History
 from cnfjax.fitting.nets import Recipe, ball_net, box_net, simplex_net, uniform_recipe
 from cnfjax.fitting.reconstruct import reconstruct
 from cnfjax.fitting.reconstruct.report import ReconstructionReport
@@ -25,7 +25,9 @@ from cnfjax.kernel import argmax_affine, max_affine
 from cnfjax.models import (
     CNF,
     Functional,
+    Layer,
     MaxAffine,
+    Model,
     Params,
     apply,
     constrain,
@@ -37,6 +39,7 @@ from cnfjax.models import (
     to_params,
     to_relu_mlp,
 )
+from cnfjax.models.cores.relu_mlp import ExtremumMLP, ReluMLP
 from cnfjax.models.regrid import regrid
 
 __version__ = "0.1.0"
@@ -45,15 +48,22 @@ __all__ = [
     "CNF",
     "Audit",
     "Envelope",
+    "ExtremumMLP",
     "FitReport",
     "Functional",
+    "History",
+    "Layer",
     "MaxAffine",
+    "Model",
     "Optimum",
     "Params",
     "Recipe",
     "ReconstructionReport",
     "RefinementReport",
     "RegressionReport",
+    "ReluMLP",
+    "SteepestSlope",
+    "Witness",
     "apply",
     "argmax_affine",
     "audit",

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable
-from functools import partial
+from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
@@ -10,10 +10,19 @@ from jax import Array, lax
 
 from cnfjax.batches import map_batches
 
-# GPUs would otherwise multiply in TF32, whose errors look like failures of convexity.
-contract = partial(jnp.einsum, precision="highest")
-
 _UNITS_PER_BATCH = 2**22
+
+
+def namespace(*arrays: Any) -> Any:
+    """NumPy if all the arrays are its own, so that host code compiles nothing; else `jax.numpy`."""
+    return np if all(isinstance(a, np.ndarray | np.generic) for a in arrays) else jnp
+
+
+def contract(subscripts: str, *arrays: Any) -> Array:
+    if namespace(*arrays) is np:
+        return np.einsum(subscripts, *arrays, optimize=True)
+    # GPUs would otherwise multiply in TF32, whose errors look like failures of convexity.
+    return jnp.einsum(subscripts, *arrays, precision="highest")
 
 
 def flatten(elements: Array) -> Array:

@@ -18,9 +18,9 @@ from cnfjax.fitting.fit.report import FitReport
 from cnfjax.host.kernel import HostKernel
 from cnfjax.host.progress import tracker
 from cnfjax.interop.expressions import planes
-from cnfjax.models import Model
+from cnfjax.models import AffineMap, Model
 from cnfjax.models.base import require_model
-from cnfjax.models.on_host import unwrap
+from cnfjax.models.on_host import split_on_host
 
 __all__ = ["contours", "directions", "history", "slice"]
 
@@ -62,7 +62,7 @@ def slice(
     ax.plot(places, _KERNEL.values(model, points), color="black", label="model", zorder=3)
     if samples is not None:
         x, y, gradients = (*samples, None)[:3]
-        columns = model._columns or column_names(x)
+        columns = model.frame.columns or column_names(x)
         gradients = in_column_order("gradients", gradients, columns)
         x = in_column_order("x", x, columns)
         x, y = finite_array("x", x), finite_array("y", y).ravel()
@@ -78,8 +78,8 @@ def slice(
                 y,
                 lipschitz=lipschitz,
                 gradients=gradients,
-                space=model._space,
-                concave=model._is_concave,
+                space=model.frame.space,
+                concave=model.frame.concave,
             )
             ax.fill_between(places, *band, alpha=0.25, label="certified band")
     if show_planes:
@@ -112,15 +112,15 @@ def contours(
     across, up = np.linspace(low[chosen], high[chosen], _STOPS).T
     grid, middle = np.stack(np.meshgrid(across, up), -1), (low + high) / 2
     # The model on this plane alone, so that a wide input takes no more memory.
-    parts = unwrap(model).in_entries()
+    (frame, core), ax = split_on_host(model), ax or _new_axes()
     middle[chosen] = 0
-    parts = parts.changed(lambda slopes: slopes[:, chosen], shift=middle - parts.origin)
-    sign, ax = -1 if parts.concave else 1, ax or _new_axes()
+    core = core.precompose(frame.map_from(frame.in_entries()._replace(origin=middle)))
+    core = core.precompose(AffineMap(lambda slopes: slopes[:, chosen]))
     with jax.enable_x64(True):
-        values = parts.offset + sign * _KERNEL.values(parts.core, grid.reshape(-1, 2))
+        values = frame.from_core(_KERNEL.values(core, grid.reshape(-1, 2)))
     values = values.reshape(_STOPS, _STOPS)
-    if parts.core._is_table:
-        slopes, intercepts = planes(parts.core)
+    if core.is_one_table:
+        slopes, intercepts = planes(core)
         _, active = _KERNEL.best_planes(grid.reshape(-1, 2), slopes, intercepts, "")
         colours = _colours(active.reshape(values.shape), len(slopes))
         ax.pcolormesh(across, up, 0.55 + 0.45 * colours, rasterized=True)
@@ -206,12 +206,12 @@ def _new_axes() -> Axes:
 
 
 def _point(name: str, value: Any, model: Model) -> Floats:
-    point = finite_array(name, in_column_order(name, value, model._columns))
+    point = finite_array(name, in_column_order(name, value, model.frame.columns))
     return for_each_entry(name, point, np.nan, model.element_shape)
 
 
 def _label(model: Model, entry: int) -> str:
-    return f"x[{entry}]" if model._columns is None else model._columns[entry]
+    return f"x[{entry}]" if model.frame.columns is None else model.frame.columns[entry]
 
 
 def _entries(entries: tuple[int, int], size: int) -> list[int]:

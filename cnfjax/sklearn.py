@@ -1,5 +1,6 @@
 """The drivers as a scikit-learn estimator. This needs the extra `cnfjax[sklearn]`."""
 
+import dataclasses
 from collections.abc import Callable
 from typing import Any, Literal, Self
 
@@ -106,10 +107,11 @@ class ConvexRegressor(RegressorMixin, BaseEstimator):
         """The model's values. Columns with names must come in the order that they had in `fit`."""
         check_is_fitted(self)
         checked = validate_data(self, X, dtype="numeric", reset=False)
-        x = checked if column_names(X) is None else in_column_order("X", X, self.model_._columns)
-        model, origins = self.model_._centred()
+        x = checked if column_names(X) is None else in_column_order("X", X, self.model_.columns)
+        origin = np.asarray(self.model_.origin)
+        model = dataclasses.replace(self.model_, origin=0 * origin)
         with jax.enable_x64(True):
-            steps = difference("X", x, tuple(np.ravel(origin) for origin in origins))
+            steps = difference("X", x, origin.ravel())
             return HostKernel("auto", tracker(False)).values(model, steps)
 
     def _key(self) -> jax.Array | None:

@@ -9,7 +9,9 @@ from hypothesis import strategies as st
 from scipy.special import expit, logsumexp, softmax
 
 from cnfjax import init
-from cnfjax.models.cores.sum import LogSumExp, SmoothNorm, Sum
+from cnfjax.models.cores.logsumexp import LogSumExp
+from cnfjax.models.cores.smooth_norm import SmoothNorm
+from cnfjax.models.cores.sum import Sum
 
 seeds = st.integers(0, 2**32 - 1)
 

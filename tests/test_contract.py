@@ -71,10 +71,10 @@ def test_it_is_traced_once_and_stacks(name):
 @MOSTLY_SLOW
 def test_the_bounds_bracket_its_slopes(name):
     model = zoo.specimen(name)
-    x, space = points_for(model), model._space
+    x, space = points_for(model), model.frame.space
     rises = np.abs(np.diff(np.float64(model(x))))
     steps = np.diff(x, axis=0)
-    runs = np.linalg.norm(flat(steps), axis=1) if space is None else space.norm(steps)
+    runs = space.norm(steps)
     upper, (lower, direction) = cnfjax.lipschitz_bound(model), cnfjax.lipschitz_lower_bound(model)
     assert max((rises / runs).max(), lower) <= upper
     far = np.resize(1e5 * np.asarray(direction), x.shape)

@@ -6,7 +6,9 @@ import optax
 import pytest
 
 from cnfjax import apply, audit, fit, to_params
+from cnfjax.data.standard import Standard
 from cnfjax.fitting.fit import polish
+from cnfjax.fitting.fit.run import Checkpoint, Split
 from tests.references import assert_convex, bowl, bowl_gradient, relative_rmse, smooth_model, train
 
 X, QUERIES = np.random.default_rng(0).uniform(-1, 1, (2, 300, 3))
@@ -55,14 +57,15 @@ def test_the_default_keeps_a_box_that_the_data_breaks():
     assert relative_rmse(model(QUERIES), TRUTH) < 0.5
 
 
-def test_the_polish_has_the_jacobian_of_the_model(x64):
-    core = jax.tree.map(np.float64, smooth_model(0))
-    flat, points = polish._packed(core), np.column_stack([X, np.ones(len(X))])
-    values, jacobian = polish._values(core, flat, points, with_jacobian=True)
-    step = 1e-6 * np.random.default_rng(0).normal(size=len(flat))
-    ahead, behind = (polish._unpacked(core, flat + side * step)(X) for side in (1, -1))
-    np.testing.assert_allclose(values, core(X), atol=1e-12)
-    np.testing.assert_allclose(jacobian @ step, (ahead - behind) / 2, atol=1e-12)
+@pytest.mark.quick_compile
+def test_the_polish_recovers_a_model_from_nearby():
+    truth = jax.tree.map(np.float64, smooth_model(0))
+    standard = Standard(X, np.float64(truth(X)), None, np.eye(3), np.eye(3), 1.0)
+    start = Checkpoint(jax.tree.map(lambda leaf: 1.02 * leaf, truth), np.inf, np.inf, np.inf)
+    split = Split(np.arange(250), np.arange(250, 300), np.ones(300))
+    found = polish.polished(start, standard, split)
+    assert relative_rmse(start.core(QUERIES), np.asarray(truth(QUERIES))) > 0.05
+    assert relative_rmse(found.core(QUERIES), np.asarray(truth(QUERIES))) < 1e-4
 
 
 @pytest.mark.slow

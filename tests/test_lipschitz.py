@@ -20,7 +20,9 @@ from cnfjax import (
     to_cnf,
 )
 from cnfjax.models import CNF, Layer
-from cnfjax.models.cores.sum import LogSumExp, SmoothNorm, Sum
+from cnfjax.models.cores.logsumexp import LogSumExp
+from cnfjax.models.cores.smooth_norm import SmoothNorm
+from cnfjax.models.cores.sum import Sum
 from cnfjax.models.lipschitz.slope_sets import enclosing_ellipsoid
 from tests.references import definition, network, scrambled, seeds, smooth_model
 

@@ -102,10 +102,10 @@ def test_shapes_that_cannot_be_honoured(driver, options, message):
         driver(X, X[:, 0], **options)
 
 
-@pytest.mark.parametrize("core", [smooth_model(0), scrambled(network("rank two"), 0)._core()])
+@pytest.mark.parametrize("core", [smooth_model(0), scrambled(network("rank two"), 0).convex_core])
 def test_the_range_of_a_slope_is_exact(core):
     slopes = np.asarray(slopes_of(core))
-    ranges = jax.jit(lambda core: core._slope_range())(core)
+    ranges = jax.jit(lambda core: core.slope_range())(core)
     np.testing.assert_allclose(ranges, [slopes.min(0), slopes.max(0)], rtol=1e-4, atol=1e-4)
 
 

@@ -10,7 +10,7 @@ from cnfjax.certify.audit_problem import AuditProblem, midpoint_gaps, violation_
 from cnfjax.numerics import contract, magnitude
 
 MOVES = 64
-_ANCHORS = 32
+_TARGETS = 32
 
 
 class AscentState(NamedTuple):
@@ -25,19 +25,19 @@ class AscentState(NamedTuple):
 
 
 def ascend(problem: AuditProblem, ends: Array, tolerance: Array, key: Array) -> AscentState:
-    """Raise each chord's violation_score. A move that helps is kept, and lengthens the next one.
+    """Raise each chord's violation score. A move that helps is kept, and lengthens the next one.
 
     Each end moves toward an average of random points that lie uphill of it, so it cannot leave the
     hull. If the function has no derivative, a random direction stands in for uphill.
     """
     points, spreads = problem.points, problem.spreads[None, None]
-    draws = jax.random.bits(key, (MOVES, _ANCHORS), jnp.uint32)
+    draws = jax.random.bits(key, (MOVES, _TARGETS), jnp.uint32)
     differentiable = _has_gradient(problem)
 
     def move(index: Array, state: AscentState) -> AscentState:
-        anchors = points[draws[index] % len(points)]
-        centre = anchors.mean(0, keepdims=True)
-        offsets, uphill = anchors - centre, state.uphill
+        targets = points[draws[index] % len(points)]
+        centre = targets.mean(0, keepdims=True)
+        offsets, uphill = targets - centre, state.uphill
         if not differentiable:
             uphill = (
                 jnp.resize(jnp.stack([offsets, jnp.roll(offsets, 1, 0)]), uphill.shape) / spreads
@@ -45,11 +45,11 @@ def ascend(problem: AuditProblem, ends: Array, tolerance: Array, key: Array) -> 
         uphill = uphill / magnitude(uphill)
         rises = contract("eld,ad->ela", uphill, offsets / spreads[0])
         rises -= (uphill * (state.ends - centre[None]) / spreads).sum(2, keepdims=True)
-        pulls = jnp.maximum(rises, 0)
+        shares = jnp.maximum(rises, 0)
         # The end with less to gain moves less.
-        totals = pulls.sum(2, keepdims=True)
-        pulls, totals = (a / magnitude(totals, 0) for a in (pulls, totals))
-        shift = contract("ela,ad->eld", pulls, offsets) - totals * (state.ends - centre[None])
+        totals = shares.sum(2, keepdims=True)
+        shares, totals = (a / magnitude(totals, 0) for a in (shares, totals))
+        shift = contract("ela,ad->eld", shares, offsets) - totals * (state.ends - centre[None])
         trial = state.ends + jnp.where(index == 0, 0, state.steps[None, :, None] * shift)
 
         stops = jnp.concatenate([trial, trial[:1] + (trial[1:] - trial[:1]) / 2])

@@ -92,8 +92,9 @@ def audit(
         if not isinstance(tolerance, Array):
             tolerance = positive_number("tolerance", tolerance, or_zero=True)
         tolerance = jnp.asarray(tolerance, points.dtype)
-    space = f._space if space is None and isinstance(f, Model) else space
-    concave = concave or (isinstance(f, Model) and f._is_concave)
+    if isinstance(f, Model):
+        space = f.frame.space if space is None else space
+        concave = concave or f.frame.concave
     blocks = -(-positive_integer("chords", chords) // CHORDS_PER_BLOCK)
     settings = -1 if concave else 1, blocks, read_space(space, points.shape[1:], "points")
     if isinstance(f, Model):

@@ -53,7 +53,7 @@ class Interpolants:
     ) -> None:
         self.samples, self.lipschitz, self.kernel = samples, lipschitz, kernel
         points, values = samples.points, samples.values
-        self.error = samples.value_rounding(lipschitz) + self._blur(samples.centred).max()
+        self.error = samples.value_rounding(lipschitz) + self._space_rounding(samples.centred).max()
         if alpha is None:
             _check_size(len(points), samples.least_rank(whole=True))
         self.slack = max(2 * self.error, samples.noise)
@@ -88,11 +88,9 @@ class Interpolants:
             lower = np.concatenate([self._smallest(queries[batch]) for batch in batches])
         else:
             lower = self._tangents(centred, samples.partials)
-        found, sizes = (
-            self.largest(queries),
-            np.abs(centred) @ abs(samples.space.coordinate_matrix).T,
-        )
-        allowance = self.error + self._blur(centred)
+        found = self.largest(queries)
+        sizes = np.abs(centred) @ abs(samples.space.coordinate_matrix).T
+        allowance = self.error + self._space_rounding(centred)
         allowance += 4 * self.lipschitz * np.linalg.norm(_EPSILON * sizes, axis=1)
         ends = lower - allowance, found.values + found.rounding + allowance
         lower, upper = (samples.offset + samples.sign * end for end in ends[:: samples.sign])
@@ -172,7 +170,7 @@ class Interpolants:
         rounding = (2 * values.shape[1] + 16) * size + left.shape[1] * lipschitz * distances
         return (found.weights * values).sum(1) + lipschitz * distances, _EPSILON * rounding
 
-    def _blur(self, centred: Floats) -> Floats:
+    def _space_rounding(self, centred: Floats) -> Floats:
         """What rounding in the space's own matrix can do to a value."""
         sizes = np.linalg.norm(centred, axis=1)
         return self.lipschitz * self.samples.space.rounding_error * sizes
@@ -190,11 +188,11 @@ class Interpolants:
                 "bk,bkd->bd", found.weights, samples.points[found.rows]
             )
             distances = np.linalg.norm(left, axis=1)
-            blur = self.thickness + 1e-12 * np.abs(samples.points).max()
-            worst = int((gaps / np.maximum(distances, blur)).argmax())
+            resolution = self.thickness + 1e-12 * np.abs(samples.points).max()
+            worst = int((gaps / np.maximum(distances, resolution)).argmax())
             kept = found.weights[worst] > 1e-9
             proof = worst, Projection(None, found.rows[worst, kept], found.weights[worst, kept])
-            if distances[worst] <= blur:
+            if distances[worst] <= resolution:
                 raise contradictions.no_subgradient(samples, *proof)
             lipschitz += gaps[worst] / distances[worst]
         if proof is not None:

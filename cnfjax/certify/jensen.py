@@ -52,7 +52,9 @@ def jensen_gap(f: Function, a: ArrayLike, b: ArrayLike, t: ArrayLike) -> Array:
 
 
 def columns_of(f: Function) -> tuple[str, ...] | None:
-    return f._columns if isinstance(f, Model) else f.columns if isinstance(f, Expansion) else None
+    if isinstance(f, Model):
+        return f.frame.columns
+    return f.columns if isinstance(f, Expansion) else None
 
 
 def require_callable(f: object) -> None:

@@ -10,40 +10,46 @@ from cnfjax.solvers.subgradient import Halfspaces
 
 
 def extend_for_box(
-    hull: Whitening, samples: Samples, shape: SlopeConstraints
+    whitening: Whitening, samples: Samples, shape: SlopeConstraints
 ) -> tuple[Whitening, Halfspaces]:
     """Add the directions across the hull that a slope may need in order to stay in its box.
 
     They change nothing at the samples. Without them, (1, 0) on a simplex would be (0.5, -0.5).
     """
     widths = np.ptp(samples.points, axis=0)
-    varies = hull.to_user.any(0)
+    varies = whitening.to_user.any(0)
     widths = np.where(varies, widths, widths[varies].min() if varies.any() else 1.0)
     entries = np.flatnonzero(shape.bounded)
     if len(entries) == 0:
-        return hull, Halfspaces(np.empty((hull.rank, 0)), np.empty(0))
-    if hull.rank < len(widths):
-        basis, needed = hull.axes(), entries if shape.space.is_diagonal else np.arange(len(widths))
+        return whitening, Halfspaces(np.empty((whitening.rank, 0)), np.empty(0))
+    if whitening.rank < len(widths):
+        basis, needed = (
+            whitening.axes(),
+            entries if shape.space.is_diagonal else np.arange(len(widths)),
+        )
         across = -basis[:, needed].T @ basis
         across[np.arange(len(needed)), needed] += 1
         _, singular_values, axes = np.linalg.svd(across, full_matrices=False)
-        axes = axes[singular_values > 1e-10][: len(widths) - hull.rank]
+        axes = axes[singular_values > 1e-10][: len(widths) - whitening.rank]
         scales, extra = np.linalg.norm(axes * widths, axis=1), np.eye(len(axes))
-        hull = Whitening(
-            np.pad(hull.points, ((0, 0), (0, len(axes)))),
-            np.vstack([hull.to_user, axes / scales[:, None]]),
-            Metric(block_diag(hull.user.axes, extra), np.append(hull.user.scales, scales)),
+        whitening = Whitening(
+            np.pad(whitening.points, ((0, 0), (0, len(axes)))),
+            np.vstack([whitening.to_user, axes / scales[:, None]]),
             Metric(
-                block_diag(hull.standard.axes, extra), np.append(hull.standard.scales, extra.sum(0))
+                block_diag(whitening.user.axes, extra), np.append(whitening.user.scales, scales)
             ),
-            hull.rank,
+            Metric(
+                block_diag(whitening.standard.axes, extra),
+                np.append(whitening.standard.scales, extra.sum(0)),
+            ),
+            whitening.rank,
         )
-    # On this scale, crossing every wall by some amount moves a plane by less than that amount.
+    # On this scale, crossing every bound by some amount moves a plane by less than that amount.
     sizes = np.sqrt((shape.space.coordinate_matrix**2).sum(0)[entries])
     widths = np.maximum(widths[entries] / sizes, np.ptp(samples.centred[:, entries], axis=0))
-    normals = shape.partials(hull.to_user)[:, entries] * widths * len(entries)
+    normals = shape.space.to_partials(whitening.to_user)[:, entries] * widths * len(entries)
     limits = np.concatenate([side[entries] * widths for side in (shape.high, -shape.low)])
     exists = np.isfinite(limits)
-    return hull, Halfspaces(
+    return whitening, Halfspaces(
         np.hstack([normals, -normals])[:, exists], len(entries) * limits[exists]
     )

@@ -62,11 +62,6 @@ class SlopeConstraints:
         length = float(np.linalg.norm(np.abs(self.space.riesz_map(sides)).sum(0)))
         return min(length, self.lipschitz or np.inf)
 
-    def partials(self, slopes: Floats) -> Floats:
-        return (
-            slopes if isinstance(self.space, Euclidean) else slopes @ self.space.coordinate_matrix
-        )
-
     def project(self, slopes: Floats) -> Floats:
         """Scale each slope down and clip it. In a diagonal space that is the projection."""
         clipped = self._clipped(slopes)
@@ -117,7 +112,7 @@ class SlopeConstraints:
     def _clipped(self, slopes: Floats) -> Floats:
         if not self.bounded.any():
             return slopes.copy()
-        return self.space.riesz_map(self.partials(slopes).clip(self.low, self.high))
+        return self.space.riesz_map(self.space.to_partials(slopes).clip(self.low, self.high))
 
 
 def read_constraints(

@@ -91,12 +91,12 @@ def warn_if_too_steep(
     shape: SlopeConstraints,
     standard: Standard,
     residuals: Floats,
-    influences: Floats,
+    loss_slopes: Floats,
     is_shrunk: bool,
 ) -> None:
     """Warn if the bounds on slopes keep the model from following a clear trend.
 
-    At the best fit without them, the loss's derivatives (`influences`) are uncorrelated with x.
+    At the best fit without them, the loss's derivatives (`loss_slopes`) are uncorrelated with x.
     Unless a penalty has shrunk the model, they are uncorrelated with its values too.
     """
     if (shape.lipschitz is None and not shape.bounded.any()) or not standard.y_scale:
@@ -105,7 +105,7 @@ def warn_if_too_steep(
     weights, values = samples.weights[rows], samples.values[rows]
     fitted = [] if is_shrunk else [(values - residuals[rows]) / standard.y_scale]
     table = np.column_stack(
-        [influences[rows], residuals[rows], values, standard.points[rows], *fitted]
+        [loss_slopes[rows], residuals[rows], values, standard.points[rows], *fitted]
     )
     table = (table - np.average(table, 0, weights)) * np.sqrt(weights)[:, None]
     coefficients, _, rank, _ = np.linalg.lstsq(table[:, 3:], table[:, :2], rcond=1e-6)

@@ -13,9 +13,10 @@ from cnfjax.data.numbers import Numbers
 from cnfjax.data.whitening import Whitening, whiten
 from cnfjax.host.kernel import HostKernel
 from cnfjax.models import Core, Functional
+from cnfjax.models.frame import Frame
 from cnfjax.numerics import rounded_basis
 from cnfjax.precision import DOUBLE, SINGLE
-from cnfjax.spaces import Euclidean, Space
+from cnfjax.spaces import Space
 
 # Values usually come out of a computation, so they are off by several roundings.
 _ROUNDINGS = 4
@@ -83,15 +84,15 @@ class Samples:
         if self.given_whitening is not None:
             return self.given_whitening
         evidence = DependenceTest.of(self.starts_of_distinct_points(), self.values, self.weights)
-        hull = whiten(self.points, self.point_step, evidence)
+        whitening = whiten(self.points, self.point_step, evidence)
         # A column that varies only in the last places of a short type counts if y depends on it.
         spreads = self.points.std(0)
         is_faint = (spreads <= 2 * self.point_step) & (spreads > 16 * DOUBLE * self.point_size)
         if is_faint.any():
             faint = (self.points - self.points.mean(0))[evidence.rows][:, is_faint]
-            if evidence.depends_on(faint, hull.points[evidence.rows]):
+            if evidence.depends_on(faint, whitening.points[evidence.rows]):
                 return whiten(self.points, np.where(is_faint, 0, self.point_step), evidence)
-        return hull
+        return whitening
 
     @functools.cached_property
     def full_whitening(self) -> Whitening:
@@ -127,15 +128,9 @@ class Samples:
             lambda leaf: jax.device_put(np.asarray(leaf, self.dtype)),
             (core, self.origin, self.offset),
         )
-        return Functional(
-            core,
-            space=None if isinstance(self.space, Euclidean) else self.space,
-            origin=origin,
-            offset=offset,
-            concave=self.concave,
-            basis=None if self.basis is None else rounded_basis(self.basis, self.dtype),
-            columns=self.x.columns,
-        )
+        basis = None if self.basis is None else rounded_basis(self.basis, self.dtype)
+        frame = Frame(origin.shape, self.space, origin, offset, self.concave, basis, self.x.columns)
+        return Functional.of(frame, core)
 
     def residuals(self, model: Functional, kernel: HostKernel) -> Floats:
         """`values` less those of the model, which is evaluated as a user would."""

@@ -36,10 +36,10 @@ class Standard(NamedTuple):
 def standardise(samples: Samples, shape: SlopeConstraints) -> Standard:
     """With a box, the coordinates include the directions across the hull that it needs."""
     count, dim = samples.points.shape
-    hull = samples.whitening
-    variances = np.square(hull.standard.scales)
+    whitening = samples.whitening
+    variances = np.square(whitening.standard.scales)
     is_boxed = shape.bounded.any()
-    if is_boxed and min(hull.rank + shape.bounded.sum(), dim) > _MAX_AXES:
+    if is_boxed and min(whitening.rank + shape.bounded.sum(), dim) > _MAX_AXES:
         raise ValueError(
             f"x has {dim:,} columns, and with monotone or slope_bounds `fit` takes {_MAX_AXES}. "
             "Pass fewer columns, or call `reconstruct`."
@@ -51,7 +51,7 @@ def standardise(samples: Samples, shape: SlopeConstraints) -> Standard:
             stacklevel=3,
         )
     if len(variances):
-        encoder = hull.to_user.T @ hull.standard.matrix[:, :_MAX_AXES]
+        encoder = whitening.to_user.T @ whitening.standard.matrix[:, :_MAX_AXES]
         encoder = encoder / np.sqrt(variances[:_MAX_AXES].mean())
     else:
         encoder = np.zeros((dim, 0 if is_boxed else 1))
@@ -60,7 +60,7 @@ def standardise(samples: Samples, shape: SlopeConstraints) -> Standard:
     decoder = centred.T @ samples.points / np.maximum(np.square(centred).sum(0), 1e-300)[:, None]
 
     if is_boxed:
-        across = extend_for_box(hull, samples, shape)[0].to_user[hull.rank :]
+        across = extend_for_box(whitening, samples, shape)[0].to_user[whitening.rank :]
         # A change of width / 3.5 in a column is about one standard deviation.
         encoder = np.hstack([encoder, 3.5 * across.T])
         decoder = np.vstack([decoder, across / np.square(across).sum(1, keepdims=True) / 3.5])

@@ -50,11 +50,11 @@ def axes_within(samples: Samples, alpha: Any) -> Floats:
     return axes
 
 
-def subspace_summary(samples: Samples, hull: Whitening | None = None) -> dict[str, Any]:
+def subspace_summary(samples: Samples, whitening: Whitening | None = None) -> dict[str, Any]:
     """A report's `dimension` and `residual`, for the samples' own hull or for another."""
-    hull = hull or samples.whitening
-    left = _distance(samples, hull.axes()) if samples.basis is None else 0.0
-    return {"dimension": hull.rank, "residual": float(np.hypot(samples.residual, left))}
+    whitening = whitening or samples.whitening
+    left = _distance(samples, whitening.axes()) if samples.basis is None else 0.0
+    return {"dimension": whitening.rank, "residual": float(np.hypot(samples.residual, left))}
 
 
 def rounding_across(samples: Samples) -> float:

@@ -19,7 +19,6 @@ from cnfjax.host.progress import Track
 from cnfjax.kernel import Implementation, argmax_affine
 from cnfjax.models import Functional, MaxAffine, Model, apply, lipschitz_bound
 from cnfjax.numerics import norm_rounding
-from cnfjax.spaces.base import read_space
 
 # Few enough for a progress bar to move, and enough for pruning to pay.
 _ROWS_PER_CALL = 2**18
@@ -64,14 +63,13 @@ class HostKernel(NamedTuple):
         dtype = np.promote_types(
             np.result_type(core.slopes.dtype, np.float32), core.intercepts.dtype
         )
-        points = read_space(model.space, model.element_shape).to_coordinates(centred.astype(dtype))
-        points = points if model.basis is None else points @ np.asarray(model.basis).T
+        frame = jax.device_get(model).frame
+        points = frame.to_core(centred.astype(dtype))
         slopes = np.asarray(core.slopes, dtype).reshape(len(core.slopes), -1)
         values, _ = self.best_planes(
             points, slopes, np.asarray(core.intercepts, dtype), "measuring errors"
         )
-        values = -values if model.concave else values
-        return values if model.offset is None else values + np.asarray(model.offset)
+        return frame.from_core(values)
 
     def _search(self, x: Floats, slopes: Floats, intercepts: Floats, stage: str) -> Indices:
         spare = _rounded_size(len(slopes)) - len(slopes)

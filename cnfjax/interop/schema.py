@@ -1,5 +1,6 @@
 """The file format: a tree as JSON that refers to named arrays. `docs/files.md` describes it."""
 
+import dataclasses
 from typing import Any
 
 import jax
@@ -7,16 +8,20 @@ import numpy as np
 
 from cnfjax import spaces
 from cnfjax.models import CNF, Functional, Layer, MaxAffine, Params
+from cnfjax.models.architectures.base import Unconstrained
+from cnfjax.models.cores.logsumexp import LogSumExp
 from cnfjax.models.cores.relu_mlp import ExtremumMLP, ReluMLP
-from cnfjax.models.cores.sum import LogSumExp, SmoothNorm, Sum
+from cnfjax.models.cores.smooth_norm import SmoothNorm
+from cnfjax.models.cores.sum import Sum
 from cnfjax.models.expansion import Expansion
 from cnfjax.models.params import Units
 from cnfjax.spaces import kernels
 
 VERSION = 2
 
-# These names are in users' files. Changing one takes a new version and a migration.
-_KINDS: dict[str, tuple[type, str]] = {
+# These names, and those of the fields, are in users' files. A field that is added to a kind needs
+# a default, which older files get. Any other change takes a new version and a migration.
+_VERSION_1: dict[str, tuple[type, str]] = {
     "Functional": (Functional, "core space origin offset concave basis"),
     "MaxAffine": (MaxAffine, "slopes intercepts"),
     "ReluMLP": (ReluMLP, "slopes intercepts maximum minimum"),
@@ -36,19 +41,23 @@ _KINDS: dict[str, tuple[type, str]] = {
     "Weighted": (spaces.Weighted, "weights"),
     "L2": (spaces.L2, "grid"),
     "Sobolev": (spaces.Sobolev, "grid"),
-    "Gram": (spaces.Gram, "matrix"),
-    "RKHS": (spaces.RKHS, "kernel centers"),
+    "Gram": (spaces.Gram, "matrix factor inverse"),
+    "RKHS": (spaces.RKHS, "kernel centers factor inverse"),
 }
-# Version 2 adds the field `columns` to these. It is written only where there are names.
-_NAMED = Functional, Units, Expansion
-_NAMES = {kind: name for name, (kind, _) in _KINDS.items()}
+KINDS: dict[str, type] = {name: kind for name, (kind, _) in _VERSION_1.items()}
 
 
 def version_of(node: Any) -> int:
     """The oldest version that holds this JSON, so that older releases open all that they can."""
-    if not isinstance(node, dict):
+    if isinstance(node, list):
+        return max(map(version_of, node), default=1)
+    if not isinstance(node, dict) or "array" in node:
         return 1
-    return 2 if "columns" in node else max(map(version_of, node.values()))
+    if not set(node) <= {"kind", *_fields_in_version_1(node.get("kind"))}:
+        return 2
+    if any(term["kind"] not in ("Pools", "Norms") for term in node.get("terms", ())):
+        return 2
+    return version_of(list(node.values()))
 
 
 def encode(node: Any, path: str, arrays: dict[str, np.ndarray]) -> Any:
@@ -58,30 +67,21 @@ def encode(node: Any, path: str, arrays: dict[str, np.ndarray]) -> Any:
         if arrays[path].dtype.kind not in "fiu":
             raise ValueError(f"{path} is {node.dtype}, which .npz lacks. Cast it to float32.")
         return {"array": path}
+    if isinstance(node, bytes):
+        return {"bytes": encode(np.frombuffer(node), path, arrays)}
     if node is None or isinstance(node, bool | int | float | str):
         return node
-    if node is spaces.Euclidean:
-        node = spaces.Euclidean()
     if type(node) in (tuple, list):
         return [encode(item, f"{path}.{index}", arrays) for index, item in enumerate(node)]
-    if type(node) not in _NAMES:
+    node = spaces.Euclidean() if node is spaces.Euclidean else node
+    node = node.layout if isinstance(node, Unconstrained) else node
+    name = next((name for name, kind in KINDS.items() if type(node) is kind), None)
+    if name is None:
         raise ValueError(
             f"{path} is your own {type(node).__name__}. A file holds no code, so it could not be "
             "made again. Use a built-in kernel or basis, or spaces.Gram(space.matrix) for an RKHS."
         )
-    name = _NAMES[type(node)]
-    if isinstance(node, spaces.Space):
-        # Eigenvectors differ between machines, and a core is only right in its own coordinates.
-        roots = (
-            {"factor": node.factor, "inverse": node.inverse_factor}
-            if isinstance(node, spaces.Gram)
-            else {}
-        )
-        fields = node.arguments() | roots
-    else:
-        fields = {field: getattr(node, field) for field in _KINDS[name][1].split()}
-    if isinstance(node, _NAMED) and node.columns is not None:
-        fields["columns"] = node.columns
+    fields = _fields(node, _fields_in_version_1(name))
     return {"kind": name} | {key: encode(v, f"{path}.{key}", arrays) for key, v in fields.items()}
 
 
@@ -93,10 +93,39 @@ def decode(node: Any, arrays: dict[str, np.ndarray]) -> Any:
         return node
     if "array" in node:
         return arrays[node["array"]]
-    kind, names = _KINDS[node["kind"]]
-    fields = names.split() + ["columns"] * (kind in _NAMED and "columns" in node)
+    if "bytes" in node:
+        return decode(node["bytes"], arrays).astype(np.float64).tobytes()
+    kind = KINDS[node["kind"]]
+    fields = {name: decode(value, arrays) for name, value in node.items() if name != "kind"}
+    roots = [fields.pop(name) for name in ("factor", "inverse") if issubclass(kind, spaces.Gram)]
     with jax.enable_x64(True):
-        made = kind(**{name: decode(node[name], arrays) for name in fields})
-    if isinstance(made, spaces.Gram):
-        made.set_factor(decode(node["factor"], arrays), decode(node["inverse"], arrays))
+        made = kind(**fields)
+    if roots:
+        made.set_factor(*roots)
     return made if isinstance(made, Units) else jax.device_get(made)
+
+
+def _fields(node: Any, required: list[str]) -> dict[str, Any]:
+    """The required ones, and all others that differ from their defaults."""
+    if isinstance(node, spaces.Gram):
+        # Eigenvectors differ between machines, and a core is only right in its own coordinates.
+        return node.arguments() | {"factor": node.factor, "inverse": node.inverse_factor}
+    if isinstance(node, spaces.Space):
+        return node.arguments()
+    if isinstance(node, Units):
+        defaults = dict.fromkeys(node._fields, dataclasses.MISSING) | node._field_defaults
+    else:
+        defaults = {field.name: field.default for field in dataclasses.fields(node)}
+    return {
+        name: getattr(node, name)
+        for name, default in defaults.items()
+        if name in required or not _is_default(getattr(node, name), default)
+    }
+
+
+def _is_default(value: Any, default: Any) -> bool:
+    return type(value) is type(default) and value == default
+
+
+def _fields_in_version_1(name: Any) -> list[str]:
+    return _VERSION_1[name][1].split() if name in _VERSION_1 else []

@@ -1,9 +1,11 @@
 """The models, as pytrees."""
 
+from cnfjax.models.affine_map import AffineMap
 from cnfjax.models.architectures.cnf import init
-from cnfjax.models.base import Change, Core, Model, apply
+from cnfjax.models.base import Model, apply, split
 from cnfjax.models.certified import lipschitz_bound, product_bound
 from cnfjax.models.conversions import to_cnf, to_params
+from cnfjax.models.core import Core
 from cnfjax.models.cores.cnf import CNF, Layer
 from cnfjax.models.cores.max_affine import MaxAffine, from_directions
 from cnfjax.models.cores.relu_mlp import to_relu_mlp
@@ -12,7 +14,7 @@ from cnfjax.models.params import Params, constrain
 
 __all__ = [
     "CNF",
-    "Change",
+    "AffineMap",
     "Core",
     "Functional",
     "Layer",
@@ -25,6 +27,7 @@ __all__ = [
     "init",
     "lipschitz_bound",
     "product_bound",
+    "split",
     "to_cnf",
     "to_params",
     "to_relu_mlp",

@@ -1,20 +1,10 @@
 """Upper bounds on a model's Lipschitz constant."""
 
 import equinox as eqx
-import jax.numpy as jnp
-from jax import Array, lax
+from jax import Array
 
-from cnfjax.models.base import Change, Core, Model, in_one_precision, require_model
+from cnfjax.models.base import Model, in_one_precision, require_model
 from cnfjax.models.cores.cnf import CNF
-from cnfjax.models.cores.max_affine import MaxAffine
-from cnfjax.models.lipschitz import slope_sets
-from cnfjax.models.lipschitz.slope_sets import spectral_norm
-from cnfjax.numerics import contract
-
-_MAX_TIGHT_DIM = 256
-_PASSES = 6
-# No direction counts for less than this, so undoing a warp magnifies errors by at most its inverse.
-_LEAST_STRETCH = 0.15
 
 
 def lipschitz_bound(model: Model) -> Array:
@@ -41,52 +31,17 @@ def product_bound(model: Model) -> Array:
     return _product_bound(model)
 
 
-def quick_bound(core: Core) -> Array:
-    """Never below `lipschitz_bound`, and cheap enough for every step of training."""
-    slopes = core._slope_set(tight=False)
-    return slope_sets.max_norm(slopes) + slopes.rounding
-
-
 @eqx.filter_jit
 def _lipschitz_bound(model: Model) -> Array:
-    core = in_one_precision(model)[0]._core()
-    if isinstance(core, MaxAffine):
-        return core._slope_set(tight=False).radius
-    dim, quick = core._planes()[0].shape[1], quick_bound(core)
-    if dim > _MAX_TIGHT_DIM:
-        return quick
-    rounding = 2 * core._slope_set(tight=False).rounding / _LEAST_STRETCH
-
-    def enclose(emphasis: Array, _: None) -> tuple[Array, Array]:
-        """Fit the ellipsoids in coordinates that stretch the directions which decide the bound."""
-        shares, axes = jnp.linalg.eigh(emphasis)
-        stretches = jnp.sqrt(jnp.maximum(shares / shares.max(), _LEAST_STRETCH**2))[None]
-        warped = core._changed(Change(lambda p: contract("nd,da->na", p, axes * stretches)))
-        slopes = warped._slope_set(tight=True)
-        slopes = slopes._replace(
-            centre=contract("a,da->d", slopes.centre, axes / stretches),
-            rows=contract("na,da->nd", slopes.rows, axes / stretches),
-            radius=slopes.radius / stretches.min(),
-        )
-        bound, found = slope_sets.tuned_max_norm(slopes)
-        return lax.stop_gradient(0.7 * emphasis + 0.3 * found), bound + rounding
-
-    _, bounds = lax.scan(enclose, jnp.eye(dim, dtype=quick.dtype) / dim, None, _PASSES)
-    return jnp.minimum(quick, jnp.where(jnp.isnan(bounds), jnp.inf, bounds).min())
+    return in_one_precision(model).convex_core.lipschitz_bound()
 
 
 @eqx.filter_jit
 def _product_bound(model: Model) -> Array:
-    network = in_one_precision(model)[0]._core()
+    network = in_one_precision(model).convex_core
     if not isinstance(network, CNF):
         raise ValueError(
             "product_bound is for a Definition 2.2 network, such as `init`, `to_cnf` and "
             "`fit(strict=True)` make. `lipschitz_bound` takes any model."
         )
-    bound = spectral_norm(network._planes()[0])
-    for layer in network.layers:
-        if layer.weights is not None:
-            bound = bound * spectral_norm(layer.weights)
-        if layer.skips is not None:
-            bound = bound + spectral_norm(network._in_full(layer.skips))
-    return bound + network._underflow()
+    return network.product_bound()

@@ -6,12 +6,16 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from cnfjax.models.base import Change, Core, Model, require_model
+from cnfjax.models.affine_map import AffineMap
+from cnfjax.models.architectures.base import Unconstrained
+from cnfjax.models.base import Model, require_model
+from cnfjax.models.core import Core
 from cnfjax.models.cores.cnf import CNF
 from cnfjax.models.cores.max_affine import MaxAffine
+from cnfjax.models.frame import Frame
 from cnfjax.models.functional import Functional
-from cnfjax.models.on_host import Parts, unwrap
-from cnfjax.models.params import Params, Units, constrain, unconstrain
+from cnfjax.models.on_host import precision_of, split_on_host
+from cnfjax.models.params import Params, Units, constrain
 from cnfjax.spaces import Euclidean
 
 
@@ -34,19 +38,18 @@ def to_cnf(model: Model) -> Model:
         return model
     if not isinstance(model, MaxAffine):
         raise ValueError(
-            "Only a maximum of planes equals a CNF, and this model has smooth terms. "
+            "Only a maximum of planes equals a CNF, and this model has other terms. "
             "`fit(strict=True)` trains a CNF."
         )
-    return CNF._of_maximum(
-        model.slopes, model.intercepts, jnp.result_type(model.slopes.dtype, float)
-    )
+    return CNF.of_maximum(model.slopes, model.intercepts)
 
 
 def to_params(model: Model) -> Params:
     """Raw parameters that compute the model's values, and from which training can go on.
 
     They take the model's own inputs. For a driver's model the leaves are of order one in any units,
-    so the usual learning rates work. Training keeps the convexity, but no bound on the slopes.
+    so the usual learning rates work. Training keeps the convexity and any subspace that the model
+    is confined to, but no bound on the slopes.
 
     Example:
         >>> from cnfjax import apply, reconstruct, to_params
@@ -57,48 +60,60 @@ def to_params(model: Model) -> Params:
     require_model(model)
     if isinstance(model, Params):
         return model
-    parts = unwrap(model)
-    if isinstance(model, Functional) and isinstance(parts.core, MaxAffine):
-        parts = _around_its_planes(parts)
-    core = jax.tree.map(lambda leaf: jnp.asarray(leaf, parts.dtype), parts.trainable().core)
+    (frame, core), dtype = split_on_host(model), precision_of(model)
+
+    def raw(core: Core) -> Unconstrained:
+        return Unconstrained.of(jax.tree.map(lambda leaf: jnp.asarray(leaf, dtype), core))
+
     if not isinstance(model, Functional):
-        if isinstance(core, CNF) and core.basis is None:
-            core = dataclasses.replace(core, slopes=core.slopes.reshape(-1, *model.element_shape))
-        return unconstrain(core)
-    scales, gain = natural_units(core)
-    factors = jnp.asarray(scales[None] / gain, core._planes()[0].dtype)
+        return Params(raw(trainable(core)))
+    if isinstance(core, MaxAffine) and frame.keeps_entries:
+        centred = frame._replace(origin=_where_planes_meet(frame, trainable(core), dtype))
+        frame, core = centred, core.precompose(frame.map_from(centred))
+    core = trainable(core)
+    scales, gain = _natural_units(core)
     units = Units(
-        model.element_shape,
-        tuple(parts.origin.tolist()),
+        frame.element_shape,
+        tuple(frame.origin.ravel().tolist()),
         tuple(scales.tolist()),
-        parts.offset,
+        frame.offset,
         gain,
-        parts.concave,
-        model._space,
-        model._columns,
+        frame.concave,
+        None if isinstance(frame.space, Euclidean) else frame.space,
+        frame.columns,
+        None if frame.basis is None else frame.basis.tobytes(),
     )
-    standard = unconstrain(core._changed(Change(lambda slopes: slopes * factors, 1 / gain)))
-    return Params(standard.unconstrained, units)
+    return Params(raw(core.precompose(AffineMap(lambda p: p * scales, scale=1 / gain))), units)
 
 
-def _around_its_planes(parts: Parts) -> Parts:
-    """Move an origin of zero to where the planes come nearest to meeting, which suits training."""
-    if parts.basis is not None or parts.origin.all() or not isinstance(parts.space, Euclidean):
-        return parts
-    slopes, intercepts = map(np.asarray, (parts.core.slopes, parts.core.intercepts))  # type: ignore[attr-defined]
-    slopes = (slopes - slopes.mean(0)) * (parts.origin == 0)
+def trainable(core: Core) -> Core:
+    """A core on the host, with finite arrays. A maximum of planes becomes a CNF."""
+
+    def as_network(planes: MaxAffine) -> CNF:
+        is_on = planes.intercepts != -np.inf
+        return CNF.of_maximum(planes.slopes[is_on], planes.intercepts[is_on])
+
+    def is_planes(node: object) -> bool:
+        return isinstance(node, MaxAffine)
+
+    return jax.tree.map(lambda n: as_network(n) if is_planes(n) else n, core, is_leaf=is_planes)
+
+
+def _where_planes_meet(frame: Frame, core: Core, dtype: np.dtype) -> np.ndarray:
+    """The origin, with its zeros moved to where the planes come nearest to one another."""
+    (slopes, intercepts), is_free = core.planes(), frame.origin.ravel() == 0
+    slopes = (slopes - slopes.mean(0)) * is_free
     sizes = np.abs(slopes).max(0) + 1e-300
     shift = np.linalg.lstsq(slopes / sizes, intercepts.mean() - intercepts, 1e-4)[0] / sizes
-    shift = shift.astype(parts.dtype).astype(float) * (parts.origin == 0)
-    return parts.changed(lambda p: p, shift=shift)._replace(origin=parts.origin + shift)
+    return frame.origin + (shift.astype(dtype) * is_free).reshape(frame.element_shape)
 
 
-def natural_units(core: Core) -> tuple[np.ndarray, float]:
+def _natural_units(core: Core) -> tuple[np.ndarray, float]:
     """Units of the columns and the values in which the planes are of order one.
 
     They are powers of two, so that changing to them rounds nothing.
     """
-    slopes, intercepts = (np.asarray(array, np.float64) for array in core._planes())
+    slopes, intercepts = map(np.asarray, core.planes())
     gain = np.sqrt(np.square(intercepts).mean()) or 1.0
     steepness = np.sqrt(np.square(slopes).mean(0) * slopes.shape[1])
     steepness[steepness == 0] = steepness.max() or gain

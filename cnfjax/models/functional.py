@@ -2,17 +2,18 @@
 
 import dataclasses
 import math
-from typing import Any
+from typing import Self
 
 import equinox as eqx
-import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
-from jax.typing import ArrayLike
 
-from cnfjax.models.base import Core, Maximum, Model
-from cnfjax.numerics import contract
+from cnfjax.models.affine_map import AffineMap
+from cnfjax.models.base import Model, split
+from cnfjax.models.core import Core
+from cnfjax.models.frame import Frame, add
+from cnfjax.numerics import namespace
 from cnfjax.spaces import Euclidean, Space
 from cnfjax.spaces.base import read_space
 
@@ -29,9 +30,9 @@ class Functional(Model):
         origin: Shaped like an input; `None` for zero.
         offset: A scalar; `None` for zero.
         concave: Whether the core is negated.
-        basis: If not `None`, the core takes `basis @ coordinates`. Its rows span V_d. They must be
+        basis: If not `None`, the core takes `basis @ coordinates`. Its rows must be
             orthonormal, which `lipschitz_bound` takes on trust.
-        columns: The names of the input's entries, if the samples came as a frame. A frame with
+        columns: The names of the input's entries, if the samples came as a data frame. One with
             these names is read by name, in any order.
     """
 
@@ -44,6 +45,15 @@ class Functional(Model):
     basis: Array | None = None
     columns: tuple[str, ...] | None = eqx.field(default=None, static=True)
 
+    @classmethod
+    def of(cls, frame: Frame, core: Model) -> Self:
+        """Undoes `split`."""
+        fields = frame._asdict()
+        del fields["element_shape"]
+        if isinstance(frame.space, Euclidean):
+            del fields["space"]
+        return cls(core, **fields)
+
     @property
     def element_shape(self) -> tuple[int, ...]:
         if self.origin is not None:
@@ -53,62 +63,61 @@ class Functional(Model):
         return self.core.element_shape if self.basis is None else self.basis.shape[1:]
 
     @property
-    def _space(self) -> Space | None:
-        inner = self.core._space
-        if isinstance(read_space(self.space, self.element_shape), Euclidean) and self.basis is None:
-            return inner
-        if inner is not None:
-            raise ValueError("core has a space already, and a model has only one. See `regrid`.")
-        return None if self.space is Euclidean or isinstance(self.space, Euclidean) else self.space
-
-    @property
-    def _keeps_entries(self) -> bool:
-        """Whether the core takes the input's own entries."""
-        is_plain = self.space in (None, Euclidean) or isinstance(self.space, Euclidean)
-        return is_plain and self.basis is None
-
-    @property
-    def _columns(self) -> tuple[str, ...] | None:
-        if self.columns is None and self._keeps_entries:
-            return self.core._columns
-        return self.columns
-
-    @property
-    def _is_concave(self) -> bool:
-        return self.concave != self.core._is_concave
-
-    def _centred(self) -> tuple[Model, tuple[ArrayLike, ...]]:
-        is_aligned = self._keeps_entries and self.core.element_shape == self.element_shape
-        core, origins = self.core._centred() if is_aligned else (self.core, ())
-        if self.origin is None:
-            return dataclasses.replace(self, core=core), origins
-        # Zeros, and not None, so that one compiled program serves every kind of input.
-        zeros: Any = np.zeros(self.element_shape, jnp.result_type(self.origin))
-        return dataclasses.replace(self, core=core, origin=zeros), (self.origin, *origins)
-
-    @property
-    def _is_table(self) -> bool:
-        return self.core._is_table
-
-    def _evaluate(self, x: Array, maximum: Maximum) -> Array:
-        rows = x.reshape(-1, x.shape[-1])
-        if self.origin is not None:
-            rows = rows - self.origin.reshape(1, -1)
-        with jax.default_matmul_precision("highest"):
-            rows = read_space(self.space, self.element_shape).to_coordinates(rows)
-        if self.basis is not None:
-            rows = contract("bn,dn->bd", rows, self.basis)
-        if rows.shape[1] != math.prod(taken := self.core.element_shape):
+    def frame(self) -> Frame:
+        """Its own, merged with as much of the core's as can be."""
+        shape, inner = self.element_shape, self.core.frame
+        given = math.prod(shape) if self.basis is None else len(self.basis)
+        if given != inner.size:
             raise ValueError(
-                f"core takes elements shaped {taken}, but it is given {rows.shape[1]} coordinates."
+                f"core takes elements shaped {inner.element_shape}, but it is given {given} "
+                "coordinates."
             )
-        value = self.core._evaluate(rows, maximum).reshape(x.shape[:-1])
-        value = -value if self.concave else value
-        return value if self.offset is None else value + self.offset
+        negate = self.concave and inner.offset is not None
+        frame = Frame(
+            shape,
+            read_space(self.space, shape),
+            self.origin,
+            add(self.offset, -inner.offset if negate else inner.offset),
+            self.concave != inner.concave,
+            self.basis,
+            self.columns,
+        )
+        if not self._passes_entries_on:
+            return frame
+        return frame._replace(
+            space=inner.space,
+            origin=add(self.origin, inner.origin),
+            basis=inner.basis,
+            columns=self.columns or inner.columns,
+        )
 
-    def _core(self) -> Core:
-        return self.core._core()
+    @property
+    def convex_core(self) -> Core:
+        inner, core = split(self.core)
+        if inner.keeps_entries and inner.origin is None:
+            return core
+        if not self._passes_entries_on:
+            return core.precompose(inner.map_from(Frame.identity(inner.element_shape)))
+        if self.origin is None or inner.origin is None:
+            return core
+        # The core makes up for what the sum of the two origins lost to rounding.
+        a, b = self.origin.reshape(1, -1), inner.origin.reshape(1, -1)
+        lost = namespace(a, b).where(abs(a) > abs(b), b - ((a + b) - a), a - ((a + b) - b))
+        return core.precompose(AffineMap(shift=-inner.to_core(lost)[0]))
 
-    def _coordinates(self, directions: Array) -> Array:
-        directions = self.core._coordinates(directions)
-        return directions if self.basis is None else contract("bd,dn->bn", directions, self.basis)
+    @property
+    def _passes_entries_on(self) -> bool:
+        shape = self.element_shape
+        is_plain = self.basis is None and isinstance(read_space(self.space, shape), Euclidean)
+        return is_plain and self.core.element_shape == shape
+
+    def constrained(self) -> Model:
+        return dataclasses.replace(self, core=self.core.constrained())
+
+    def check(self) -> None:
+        self.check_basis(self.basis)
+
+    @staticmethod
+    def check_basis(basis: Array | None) -> None:
+        if basis is not None and np.linalg.svdvals(np.asarray(basis, float)).max() > 1 + 1e-6:
+            raise ValueError("basis is not orthonormal, so no Lipschitz bound would hold")

@@ -45,42 +45,30 @@ def _holds_floats(points: Any) -> bool:
     return is_array and jnp.issubdtype(points.dtype, jnp.floating)
 
 
-def rounded(name: str, points: Any, origins: tuple[Any, ...] = ()) -> Array:
-    """`points - sum(origins)`, rounded after the subtraction, so that no offset costs digits.
+def rounded(name: str, points: Any, origin: Any = None) -> Array:
+    """`points - origin`, rounded after the subtraction, so that no offset costs digits.
 
-    Origins are for points that need rounding.
+    An origin is for points that need rounding.
     """
-    if isinstance(points, Array):
-        return _on_device(name, points, origins)
-    if not needs_rounding(points):
+    if origin is None and (isinstance(points, Array) or not needs_rounding(points)):
         return as_floats(**{name: points})[0]
     dtype = jnp.result_type(float)
-    if not any(isinstance(origin, jax.core.Tracer) for origin in origins):
-        return jnp.asarray(np.asarray(difference(name, points, origins), dtype))
-    near = difference(name, points, ()).astype(dtype)
-    rest = difference(name, points, (near,))
-    return _sum_less_origins(jnp.asarray(near), jnp.asarray(rest, dtype), origins)
-
-
-def difference(name: str, points: Any, origins: tuple[Any, ...]) -> Floats:
-    """The same on the host, in float64."""
-    steps = nearest = points if _holds_floats(points) else real_array(name, points)
-    for origin in origins:
-        steps = steps - np.asarray(origin, np.float64)
-    return steps if nearest is points else steps + integer_remainders(points, nearest)
-
-
-def _on_device(name: str, points: Array, origins: tuple[Any, ...]) -> Array:
-    if not origins:
-        return as_floats(**{name: points})[0]
-    # Without its last 11 bits, an integer is exact as a float of its own size.
-    low = points % 2**11 if points.itemsize >= 4 else jnp.zeros_like(points)
-    high, low = as_floats(high=points - low, low=low)
-    return _sum_less_origins(high, low, origins)
-
-
-def _sum_less_origins(high: Array, low: Array, origins: tuple[Any, ...]) -> Array:
-    for origin in origins:
-        high = high - jnp.broadcast_to(jnp.asarray(origin, high.dtype), high.shape)
+    if isinstance(points, Array):
+        # Without its last 11 bits, an integer is exact as a float of its own size.
+        low = points % 2**11 if points.itemsize >= 4 else jnp.zeros_like(points)
+        high, low = as_floats(high=points - low, low=low)
+    elif isinstance(origin, jax.core.Tracer):
+        near = difference(name, points, None).astype(dtype)
+        high, low = jnp.asarray(near), jnp.asarray(difference(name, points, near), dtype)
+    else:
+        return jnp.asarray(np.asarray(difference(name, points, origin), dtype))
+    high = high - jnp.broadcast_to(jnp.asarray(origin, high.dtype), high.shape)
     # XLA would otherwise add the constants first.
     return jax.lax.optimization_barrier(high) + low
+
+
+def difference(name: str, points: Any, origin: Any) -> Floats:
+    """The same on the host, in float64."""
+    nearest = points if _holds_floats(points) else real_array(name, points)
+    steps = nearest if origin is None else nearest - np.asarray(origin, np.float64)
+    return steps if nearest is points else steps + integer_remainders(points, nearest)

@@ -1,24 +1,27 @@
 """Raw parameters: pytrees that are convex for every value of their leaves."""
 
-import dataclasses
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import Array
-from jax.typing import ArrayLike
 
-from cnfjax.models.base import Change, Core, Maximum, Model, require_model
+from cnfjax.models.affine_map import AffineMap
+from cnfjax.models.architectures.base import Direct, Parameterisation, Unconstrained
+from cnfjax.models.base import Model, require_model
+from cnfjax.models.core import Core
+from cnfjax.models.frame import Frame
 from cnfjax.models.functional import Functional
 from cnfjax.spaces import Space
+from cnfjax.spaces.base import read_space
 
 
 class Units(NamedTuple):
     """Constants, not leaves, that turn `f` into `offset ± gain * f(z / scales)`.
 
-    Here `z` is `x - origin` in the coordinates of the space.
+    Here `z` is `x - origin` in the coordinates of the space, times any `basis`. That holds a
+    float64 matrix as bytes, which hash quickly.
     """
 
     element_shape: tuple[int, ...]
@@ -29,59 +32,69 @@ class Units(NamedTuple):
     concave: bool
     space: Space | None = None
     columns: tuple[str, ...] | None = None
-
-    def place(self, core: Core) -> Functional:
-        dtype = jax.tree.leaves(core)[0].dtype
-        factors = jnp.asarray([[self.gain / scale for scale in self.scales]], dtype)
-        return Functional(
-            core._changed(Change(lambda slopes: slopes * factors, self.gain)),
-            space=self.space,
-            origin=jnp.asarray(self.origin, dtype).reshape(self.element_shape),
-            offset=jnp.asarray(self.offset, dtype),
-            concave=self.concave,
-            columns=self.columns,
-        )
+    basis: bytes | None = None
 
 
 class Params(Model):
     """What `init` and `to_params` return. Every leaf is a floating-point array, free to train.
 
     Attributes:
-        unconstrained: Laid out like the model, with weights before their softplus and gates before
-            their sigmoid. It is no model itself.
+        unconstrained: The leaves. Those of a CNF have its field names, with weights before their
+            softplus and gates before their sigmoid. It is no model, and cannot be called.
         units: Those of the data, from `to_params`, so that the leaves can be of order one.
+        architecture: The static map from the leaves to an admissible model.
     """
 
-    unconstrained: Core
+    unconstrained: Any = eqx.field(
+        converter=lambda raw: Unconstrained(raw) if isinstance(raw, Core) else raw
+    )
     units: Units | None = eqx.field(default=None, static=True)
+    architecture: Parameterisation = eqx.field(default=Direct(), static=True)
 
     @property
     def element_shape(self) -> tuple[int, ...]:
-        return (self.unconstrained if self.units is None else self.units).element_shape
+        if self.units is None:
+            return self.architecture.element_shape(self.unconstrained)
+        return self.units.element_shape
 
     @property
-    def _space(self) -> Space | None:
-        return None if self.units is None else self.units.space
-
-    @property
-    def _columns(self) -> tuple[str, ...] | None:
-        return None if self.units is None else self.units.columns
-
-    @property
-    def _is_concave(self) -> bool:
-        return self.units is not None and self.units.concave
-
-    def _centred(self) -> tuple[Model, tuple[ArrayLike, ...]]:
+    def frame(self) -> Frame:
         if (units := self.units) is None:
-            return self, ()
-        centred = Params(self.unconstrained, units._replace(origin=(0.0,) * len(units.origin)))
-        return centred, (np.reshape(units.origin, units.element_shape),)
+            return Frame.identity(self.element_shape)
+        shape, dtype = units.element_shape, self._dtype
+        basis = None if units.basis is None else np.frombuffer(units.basis).astype(dtype)
+        return Frame(
+            shape,
+            read_space(units.space, shape),
+            np.array(units.origin, dtype).reshape(shape),
+            np.array(units.offset, dtype),
+            units.concave,
+            None if basis is None else basis.reshape(len(units.scales), -1),
+            units.columns,
+        )
 
-    def _evaluate(self, x: Array, maximum: Maximum) -> Array:
-        return constrain(self)._evaluate(x, maximum)
+    @property
+    def convex_core(self) -> Core:
+        core = self.architecture.build(self.unconstrained)
+        if (units := self.units) is None:
+            return core
+        factors = np.array([[1 / scale for scale in units.scales]], self._dtype)
+        return core.precompose(AffineMap(lambda slopes: slopes * factors, scale=units.gain))
 
-    def _core(self) -> Core:
-        return constrain(self)._core()
+    @property
+    def _dtype(self) -> np.dtype:
+        return np.promote_types(jax.tree.leaves(self)[0].dtype, np.float32)
+
+    def constrained(self) -> Model:
+        if self.units is None:
+            return self.convex_core
+        return jax.tree.map(jnp.asarray, Functional.of(self.frame, self.convex_core))
+
+    def check(self) -> None:
+        if self.units is not None:
+            if not 0 <= self.units.gain < np.inf:
+                raise ValueError(f"units.gain is {self.units.gain:g}, outside [0, inf)")
+            Functional.check_basis(self.frame.basis)
 
 
 def constrain(params: Model) -> Model:
@@ -98,23 +111,4 @@ def constrain(params: Model) -> Model:
         True
     """
     require_model(params, "params")
-    if isinstance(params, Functional):
-        return dataclasses.replace(params, core=constrain(params.core))
-    if not isinstance(params, Params):
-        return params
-    core = params.unconstrained._map_constrained(jax.nn.softplus, jax.nn.sigmoid)
-    return core if params.units is None else params.units.place(core)
-
-
-def unconstrain(core: Core) -> Params:
-    """The inverse of `constrain`. Weights of 0 and gates of 0 or 1 move just inside their range."""
-    return Params(core._map_constrained(inverse_softplus, _logit))
-
-
-def inverse_softplus(positive: Array) -> Array:
-    positive = jnp.maximum(positive, 1e-12)
-    return positive + jnp.log(-jnp.expm1(-positive))
-
-
-def _logit(gates: Array) -> Array:
-    return jax.scipy.special.logit(gates.clip(1e-5, 1 - 1e-5))
+    return params.constrained()

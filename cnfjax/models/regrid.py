@@ -9,9 +9,10 @@ import numpy as np
 from scipy import sparse
 
 from cnfjax.arrays import Floats
+from cnfjax.models.affine_map import AffineMap
 from cnfjax.models.base import Model, require_model
 from cnfjax.models.functional import Functional
-from cnfjax.models.on_host import unwrap
+from cnfjax.models.on_host import precision_of, split_on_host
 from cnfjax.numerics import rounded_basis
 from cnfjax.spaces import L2, Sobolev, Space
 from cnfjax.spaces.grids import trapezoid_weights
@@ -30,33 +31,31 @@ def regrid(model: Model, space: Space) -> Functional:
         space: The same kind of space, on the new grid.
     """
     require_model(model)
-    old, new = model._space, space
+    old, new = model.frame.space, space
     if not (isinstance(old, L2 | Sobolev) and isinstance(new, type(old))):
         raise ValueError(
             "regrid moves a model from one L2 space to another, or from one Sobolev space to "
-            f"another; not from {old or 'no space'} to {space!r}."
+            f"another; not from {old!r} to {space!r}."
         )
     _check_domains(old.axes, new.axes)
-    parts, pairs = unwrap(model), list(zip(old.axes, new.axes, strict=True))
+    (frame, core), dtype = split_on_host(model), precision_of(model)
+    pairs = list(zip(old.axes, new.axes, strict=True))
     carry = _averages if isinstance(old, L2) else _interpolation
     to_old = old.coordinate_matrix @ _product([carry(*pair) for pair in pairs])
-    origin = _product([_interpolation(b, a) for a, b in pairs]) @ parts.origin
-    if parts.basis is None:
-        core, basis = parts.changed(lambda slopes: new.riesz_map(slopes @ to_old)).core, None
+    origin = _product([_interpolation(b, a) for a, b in pairs]) @ frame.origin.ravel()
+    if frame.basis is None:
+        change, basis = AffineMap(lambda slopes: new.riesz_map(slopes @ to_old)), None
     else:
-        axes, mixing = np.linalg.qr(new.riesz_map(parts.basis @ to_old).T)
-        core = parts.changed(lambda slopes: slopes @ mixing.T).core
-        basis = rounded_basis(axes.T, parts.dtype)
-    cast = functools.partial(jnp.asarray, dtype=parts.dtype)
-    return Functional(
-        jax.tree.map(cast, core),
+        axes, mixing = np.linalg.qr(new.riesz_map(frame.basis @ to_old).T)
+        change, basis = AffineMap(lambda slopes: slopes @ mixing.T), rounded_basis(axes.T, dtype)
+    frame = frame._replace(
         space=new,
-        origin=cast(origin.reshape(new.element_shape)),
-        offset=cast(parts.offset),
-        concave=parts.concave,
+        origin=origin.reshape(new.element_shape),
         basis=basis,
-        columns=model._columns if new == old else None,
+        columns=frame.columns if new == old else None,
     )
+    result = Functional.of(frame, core.precompose(change))
+    return jax.tree.map(lambda leaf: jnp.asarray(leaf, dtype), result)
 
 
 def _check_domains(old: tuple[Floats, ...], new: tuple[Floats, ...]) -> None:

@@ -111,7 +111,9 @@ def superhedging_price(
 def scenario_weights(model: Model, losses: ArrayLike) -> Array:
     """The worst-case weighting of the scenarios for each position: the model's slope there."""
     require_model(model)
-    return jax.grad(lambda x: apply(model, x).sum())(read_points("losses", losses, model._columns))
+    return jax.grad(lambda x: apply(model, x).sum())(
+        read_points("losses", losses, model.frame.columns)
+    )
 
 
 def _read(x: Any, y: Any, gradients: Any, x_name: str, y_name: str) -> Samples:

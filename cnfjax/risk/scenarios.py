@@ -20,7 +20,7 @@ class Positions:
     Attributes:
         rounding: How far rounding in the data can lift a plane above a sample.
         noise: How far a solver's or a file's noise can.
-        residual: How far a position is from `hull`.
+        residual: How far a position is from their affine hull.
     """
 
     def __init__(
@@ -32,17 +32,15 @@ class Positions:
         step = max(samples.point_step.max(), samples.y.precision.max() * np.abs(losses).max())
         self.rounding = 8 * (samples.value_step + step) + 1e-10 * np.abs(losses).max()
         # A slope sums to 1, so noise in the losses counts in full however little the risks vary.
-        blurs = samples.x.single_shares() * np.ptp(samples.elements, axis=0)
-        self.noise = max(samples.noise, 16 * min(blurs.max(), np.ptp(losses) / 64))
+        errors = samples.x.single_shares() * np.ptp(samples.elements, axis=0)
+        self.noise = max(samples.noise, 16 * min(errors.max(), np.ptp(losses) / 64))
         self.tolerance = tolerance
 
         means = losses @ self.prior
         self.points, self.values = losses - means[:, None], risks - means
         if coherent:
-            self.points, self.values = (
-                np.pad(self.points, ((0, 1), (0, 0))),
-                np.append(self.values, 0),
-            )
+            self.points = np.pad(self.points, ((0, 1), (0, 0)))
+            self.values = np.append(self.values, 0)
         point_step = max(samples.point_step.max(), DOUBLE * np.abs(losses).max())
         self.whitening = whiten(self.points, np.full(len(self.prior), point_step))
         centred = self.points - self.points.mean(0)
@@ -60,27 +58,27 @@ class Positions:
         return weights
 
     def _from_values(self) -> Floats:
-        hull, count = self.whitening, len(self.samples.rows)
-        if hull.rank == 0:
+        whitening, count = self.whitening, len(self.samples.rows)
+        if whitening.rank == 0:
             return self._verified(np.tile(self.prior, (count, 1)))
-        if count * (hull.rank + 8) ** 2 * (len(self.prior) + hull.rank) > _MAX_WORK:
+        if count * (whitening.rank + 8) ** 2 * (len(self.prior) + whitening.rank) > _MAX_WORK:
             raise ValueError(
-                f"{count:,} positions that span {hull.rank:,} dimensions over {len(self.prior):,} "
-                f"scenarios are too many: N (d + 8)^2 (S + d) may be {_MAX_WORK:.2g}. Pass "
-                "gradients, or fewer positions or scenarios."
+                f"{count:,} positions that span {whitening.rank:,} dimensions over "
+                f"{len(self.prior):,} scenarios are too many: N (d + 8)^2 (S + d) may be "
+                f"{_MAX_WORK:.2g}. Pass gradients, or fewer positions or scenarios."
             )
-        estimates = estimate_gradients(hull, self.values, self.kernel.track)
+        estimates = estimate_gradients(whitening, self.values, self.kernel.track)
         # As for `reconstruct`, distance is halfway between whitened and standardised coordinates.
-        scales = hull.standard.scales**0.5
-        scales *= np.linalg.norm(self.vertices @ hull.standard.axes / scales, axis=1).max()
-        points = hull.points @ hull.standard.axes * scales
-        vertices, aims = (a @ hull.standard.axes / scales for a in (self.vertices, estimates))
+        scales = whitening.standard.scales**0.5
+        scales *= np.linalg.norm(self.vertices @ whitening.standard.axes / scales, axis=1).max()
+        points = whitening.points @ whitening.standard.axes * scales
+        vertices, aims = (a @ whitening.standard.axes / scales for a in (self.vertices, estimates))
         reach, weights = 2 * np.linalg.norm(points, axis=1).max(), []
         for sample in self.kernel.track(range(count), "choosing weightings"):
             normals, room = self._constraints(points, sample)
             aim = aims[sample] / np.maximum(1, np.linalg.norm(aims[sample]))
             found = self._nearest(sample, vertices, normals, room, aim)
-            if hull.rank + 1 < len(self.prior):
+            if whitening.rank + 1 < len(self.prior):
                 weights.append(
                     most_even(vertices, self.prior, found.weights, self.rounding / reach)
                 )

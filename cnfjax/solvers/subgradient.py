@@ -68,10 +68,10 @@ def nearest_subgradient(
         )
         room = np.concatenate([values[working] - values[row] + slack, limits[touched]])
         step, multipliers = _shortest_step(normals, room - start @ normals)
-        binding, at_wall = np.split(multipliers > 1e-12 * multipliers.max(), [len(working)])
+        binding, at_bound = np.split(multipliers > 1e-12 * multipliers.max(), [len(working)])
         weights = multipliers[: len(working)][binding]
         slope = None if step is None else start + step
-        found = Projection(slope, working[binding], weights / weights.sum(), bool(at_wall.any()))
+        found = Projection(slope, working[binding], weights / weights.sum(), bool(at_bound.any()))
     return found
 
 

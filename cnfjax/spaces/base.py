@@ -74,7 +74,7 @@ class Space(abc.ABC):
     @property
     @abc.abstractmethod
     def coordinate_matrix(self) -> Any:
-        """That of `to_coordinates`, dense or sparse. `slopes @ matrix` undoes `riesz_map`."""
+        """That of `to_coordinates`, dense or sparse."""
 
     @abc.abstractmethod
     def arguments(self) -> dict[str, Any]:
@@ -84,6 +84,12 @@ class Space(abc.ABC):
         """Undoes `to_coordinates`."""
         with jax.default_matmul_precision("highest"):
             return jax.linear_transpose(self.riesz_map, coordinates)(coordinates)[0]
+
+    def to_partials(self, slopes: Rows) -> Rows:
+        """Undoes `riesz_map`."""
+        if isinstance(slopes, np.ndarray):
+            return slopes @ self.coordinate_matrix.astype(slopes.dtype)
+        return jax.linear_transpose(self.to_coordinates, slopes)(slopes)[0]
 
     def dual_norms(self, partials: Array) -> Array:
         with jax.default_matmul_precision("highest"):
@@ -119,6 +125,9 @@ class Euclidean(Space):
 
     def riesz_map(self, partials: Rows) -> Rows:
         return partials
+
+    def to_partials(self, slopes: Rows) -> Rows:
+        return slopes
 
     @property
     def coordinate_matrix(self) -> Any:

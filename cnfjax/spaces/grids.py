@@ -88,13 +88,13 @@ class Sobolev(Space):
         if len(self.axes) > 1:
             raise ValueError("Sobolev takes the grid of one axis. For fields, use L2 or Gram.")
         (self.grid,), self.element_shape = self.axes, self.axes[0].shape
-        # Cholesky's elimination, in a form that subtracts nothing: each mass is passed along a
-        # spring to the next point.
-        masses, springs = trapezoid_weights(self.grid), np.append(1 / np.diff(self.grid), 0)
-        for index, spring in enumerate(springs[:-1]):
-            masses[index + 1] += masses[index] * spring / (masses[index] + spring)
-        self._pivots = np.sqrt(masses + springs)
-        self._on_values, self._on_steps = masses / self._pivots, springs / self._pivots
+        # Cholesky's elimination, in a form that subtracts nothing: each point's weight passes on
+        # to the next, in series with the coupling between them.
+        weights, couplings = trapezoid_weights(self.grid), np.append(1 / np.diff(self.grid), 0)
+        for index, coupling in enumerate(couplings[:-1]):
+            weights[index + 1] += weights[index] * coupling / (weights[index] + coupling)
+        self._pivots = np.sqrt(weights + couplings)
+        self._on_values, self._on_steps = weights / self._pivots, couplings / self._pivots
 
     def to_coordinates(self, elements: Rows) -> Rows:
         size = len(self.grid)

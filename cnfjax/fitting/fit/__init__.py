@@ -24,13 +24,14 @@ from cnfjax.data.subspace import restrict_to_subspace, subspace_summary
 from cnfjax.fitting.fit.objective import Loss, objective_of
 from cnfjax.fitting.fit.report import FitReport, History
 from cnfjax.fitting.fit.retraction import flattened, into_box
-from cnfjax.fitting.fit.selection import Trained, Workshop, holds_out
+from cnfjax.fitting.fit.selection import Trained, Trainer, holds_out
 from cnfjax.host.kernel import HostKernel
 from cnfjax.host.progress import tracker
-from cnfjax.models import Change, Core, Functional, Model, Params, init, lipschitz_bound
+from cnfjax.models import AffineMap, Core, Functional, Model, Params, init, lipschitz_bound
+from cnfjax.models.architectures.base import Unconstrained
 from cnfjax.models.base import require_model
-from cnfjax.models.on_host import unwrap
-from cnfjax.models.params import unconstrain
+from cnfjax.models.conversions import trainable
+from cnfjax.models.on_host import split_on_host
 from cnfjax.spaces import Space
 
 Architecture = Callable[[Array, int], Params]
@@ -61,7 +62,7 @@ def fit(
 ) -> tuple[Functional, FitReport]:
     """Train a convex, Lipschitz function on samples, exact or noisy, in any dimension.
 
-    By default it tries several smooth convex designs on held-out rows, and averages up to eight
+    By default it tries several smooth architectures on held-out rows, and averages up to eight
     networks of the best ones. The model is for evaluation; `to_params` makes it trainable.
 
     Args:
@@ -119,24 +120,24 @@ def fit(
     objective = objective_of(
         samples, standard, shape, user_loss, dtype if user_loss else np.float32
     )
-    workshop = Workshop(samples, standard, objective, steps, optimizer, rng, track)
+    trainer = Trainer(samples, standard, objective, steps, optimizer, rng, track)
     if start is not None:
         params = _in_standard_coordinates(start, samples, standard)
-        trained = workshop.best_of(lambda: params)
+        trained = trainer.best_of(lambda: params)
     elif strict or architecture is not None:
         build = _STRICT if architecture is None else architecture
-        trained = workshop.best_of(lambda: _built(build, rng, standard.points.shape[1]))
+        trained = trainer.best_of(lambda: _built(build, rng, standard.points.shape[1]))
     else:
-        trained = workshop.ensemble()
+        trained = trainer.ensemble()
 
     model, bound = _in_user_coordinates(trained.core, samples, standard, shape)
     residuals = samples.residuals(model, HostKernel("auto", track))
     warn_if_wrong_curvature(samples, standard, residuals)
-    report = _report(workshop, trained, model, bound, residuals)
+    report = _report(trainer, trained, model, bound, residuals)
     # Training that was cut short misses trends under any shape.
     if report.converged and (shape.lipschitz is not None or shape.bounded.any()):
-        influences = objective.influences(standard.values, residuals / (standard.y_scale or 1))
-        warn_if_too_steep(samples, shape, standard, residuals, influences, is_shrunk=True)
+        loss_slopes = objective.loss_slopes(standard.values, residuals / (standard.y_scale or 1))
+        warn_if_too_steep(samples, shape, standard, residuals, loss_slopes, is_shrunk=True)
     return model, report
 
 
@@ -164,32 +165,30 @@ def _built(architecture: Architecture, rng: np.random.Generator, dim: int) -> Pa
 
 def _in_standard_coordinates(start: Model, samples: Samples, standard: Standard) -> Params:
     require_model(start, "start")
-    parts = unwrap(start)
-    concave = parts.concave
-    if parts.origin.size != samples.origin.size:
+    frame, core = split_on_host(start)
+    concave = frame.concave
+    if frame.size != samples.origin.size:
         raise ValueError(
             f"start takes elements shaped {start.element_shape}, but the rows of x are shaped "
             f"{samples.origin.shape}."
         )
     if concave != samples.concave:
         raise ValueError(f"start is {'concave' if concave else 'convex'}; pass concave={concave}.")
-    gain = 1 / (standard.y_scale or 1)
-    parts = parts.trainable().in_entries()
-    core = parts.changed(
-        lambda partials: gain * samples.slopes(partials) @ standard.decoder.T,
-        gain,
-        samples.origin.ravel() - parts.origin,
-    ).core
+    entries = frame.in_entries()._replace(origin=samples.origin)
+    core = trainable(core).precompose(frame.map_from(entries))
+    core = core.add_affine(None, samples.sign * (frame.offset - samples.offset))
+    scale = 1 / (standard.y_scale or 1)
+    core = core.precompose(AffineMap(lambda p: samples.slopes(p) @ standard.decoder.T, scale=scale))
     with jax.enable_x64(True):
-        return unconstrain(core._raised(gain * samples.sign * (parts.offset - samples.offset)))
+        return Params(Unconstrained.of(core))
 
 
 def _in_user_coordinates(
     core: Core, samples: Samples, standard: Standard, shape: SlopeConstraints
 ) -> tuple[Functional, float]:
     """The model and its Lipschitz bound."""
-    change = Change(lambda slopes: standard.y_scale * slopes @ standard.encoder.T, standard.y_scale)
-    core = jax.tree.map(lambda leaf: np.asarray(leaf, np.float64), core)._changed(change)
+    change = AffineMap(lambda slopes: slopes @ standard.encoder.T, scale=standard.y_scale)
+    core = jax.tree.map(lambda leaf: np.asarray(leaf, np.float64), core).precompose(change)
     while True:
         with jax.enable_x64(True):
             core = into_box(core, shape, samples.dtype) if shape.bounded.any() else core
@@ -208,9 +207,9 @@ def _in_user_coordinates(
 
 
 def _report(
-    workshop: Workshop, trained: Trained, model: Functional, bound: float, residuals: np.ndarray
+    trainer: Trainer, trained: Trained, model: Functional, bound: float, residuals: np.ndarray
 ) -> FitReport:
-    samples, gain, best = workshop.samples, workshop.standard.y_scale, trained.runs[0].best
+    samples, y_scale, best = trainer.samples, trainer.standard.y_scale, trained.runs[0].best
     steps, training, held_out = np.array(trained.runs[0].history).T
     blew_up = not np.isfinite(training[-1])
     if blew_up:
@@ -221,8 +220,10 @@ def _report(
         )
     least_by_then = held_out[: max(1, 3 * len(held_out) // 4)].min()
     levelled_off = len(held_out) > 3 and best.error > 0.8 * least_by_then
-    is_close = best.error <= 0.02 or gain == 0
-    estimate = gain * math.sqrt(trained.shares @ [run.best.squared_error for run in trained.runs])
+    is_close = best.error <= 0.02 or y_scale == 0
+    estimate = y_scale * math.sqrt(
+        trained.shares @ [run.best.squared_error for run in trained.runs]
+    )
     return FitReport(
         rmse=float(np.sqrt(np.average(residuals**2, weights=samples.weights))),
         max_error=float(np.abs(residuals).max()),
@@ -230,7 +231,7 @@ def _report(
         lipschitz=bound,
         lipschitz_lower=float(lipschitz_lower_bound(model).value),
         converged=bool(not blew_up and (levelled_off or is_close)),
-        history=History(steps.astype(np.intp), gain * training, gain * held_out),
+        history=History(steps.astype(np.intp), y_scale * training, y_scale * held_out),
         distinct_samples=len(samples.rows),
         **subspace_summary(samples),
         networks=len(trained.runs),

@@ -13,10 +13,10 @@ from cnfjax.arrays import Floats
 from cnfjax.data.constraints import SlopeConstraints
 from cnfjax.data.samples import Samples
 from cnfjax.data.standard import Standard
-from cnfjax.fitting.fit.designs import MAX_COLUMNS
 from cnfjax.fitting.fit.retraction import Box, flattened
-from cnfjax.models import Change, Core, lipschitz_bound
-from cnfjax.models.certified import quick_bound
+from cnfjax.models import AffineMap, Core, lipschitz_bound
+from cnfjax.models.architectures.smooth import MAX_COLUMNS
+from cnfjax.models.lipschitz.bounds import quick_bound
 from cnfjax.numerics import contract, lengths
 
 Loss = Callable[[Array, Array], Array]
@@ -50,7 +50,7 @@ class Objective(eqx.Module):
         columns: The slope of each of the user's scaled columns; none if there are too many.
         metric: `slope @ metric` has the length of the user's slope over the stated `lipschitz`.
         box: The stated bounds on single slopes.
-        leeway: By how much the quick Lipschitz bound is known to exceed the tight one.
+        bound_ratio: By how much the quick Lipschitz bound is known to exceed the tight one.
     """
 
     points: Array
@@ -59,7 +59,7 @@ class Objective(eqx.Module):
     columns: Array
     metric: Array | None
     box: Box | None
-    leeway: Array
+    bound_ratio: Array
     user_loss: UserLoss | None
 
     def bounded(self, core: Core) -> Core:
@@ -67,34 +67,34 @@ class Objective(eqx.Module):
         core = self._boxed(core)
         if self.metric is None:
             return core
-        bound = quick_bound(self._measured(core)) / self.leeway
+        bound = quick_bound(self._measured(core)) / self.bound_ratio
         if self.box is None:
             return flattened(core, bound, 1.0)
-        flattest = self.box.flattest
+        least_norm = self.box.least_norm
         return flattened(
-            core, bound, 1.0, flattest, lengths(contract("d,de->e", flattest, self.metric))
+            core, bound, 1.0, least_norm, lengths(contract("d,de->e", least_norm, self.metric))
         )
 
     def _boxed(self, core: Core) -> Core:
         return core if self.box is None else self.box.around(core)
 
-    def leeway_of(self, core: Core) -> Array:
+    def bound_ratio_of(self, core: Core) -> Array:
         quick, tight = (
             bound(self._measured(self._boxed(core))) for bound in (quick_bound, lipschitz_bound)
         )
         return jnp.where(tight > 0, quick / tight, 1)
 
     def _measured(self, core: Core) -> Core:
-        return core._changed(Change(lambda slopes: contract("nd,de->ne", slopes, self.metric)))
+        return core.precompose(AffineMap(lambda slopes: contract("nd,de->ne", slopes, self.metric)))
 
-    def influences(self, values: Floats, residuals: Floats) -> Floats:
+    def loss_slopes(self, values: Floats, residuals: Floats) -> Floats:
         """How hard the loss pulls the model up at each sample, up to a common factor."""
         if (loss := self.user_loss) is None:
             return residuals
         predicted, y = (jnp.asarray(a, self.values.dtype) for a in (values - residuals, values))
         with jax.numpy_dtype_promotion("standard"):
-            pulls = jax.jit(jax.grad(lambda predicted: -loss(predicted, y).sum()))(predicted)
-        return np.nan_to_num(np.asarray(pulls, np.float64), posinf=0, neginf=0)
+            slopes = jax.jit(jax.grad(lambda predicted: -loss(predicted, y).sum()))(predicted)
+        return np.nan_to_num(np.asarray(slopes, np.float64), posinf=0, neginf=0)
 
     def losses(self, evaluate: Callable[[Array], Array], rows: Array) -> tuple[Array, Array]:
         """Each row's loss, which is about 1 for a constant model, and its squared error."""

@@ -11,10 +11,9 @@ from jax import Array, lax
 from jax.flatten_util import ravel_pytree
 
 from cnfjax.fitting.fit import evidence
-from cnfjax.fitting.fit.designs import Design
 from cnfjax.fitting.fit.objective import Objective
 from cnfjax.models import Core
-from cnfjax.models.base import DENSE
+from cnfjax.models.architectures.base import Parameterisation
 
 
 class Layout(NamedTuple):
@@ -31,12 +30,12 @@ class Layout(NamedTuple):
 class Program(NamedTuple):
     """All that is fixed when the loop compiles."""
 
-    design: Design
+    architecture: Parameterisation
     layout: Layout
     optimizer: optax.GradientTransformation | None
 
     def core(self, flat: Array, objective: Objective) -> Core:
-        return objective.bounded(self.design.core(self.layout.tree(flat), objective.columns))
+        return objective.bounded(self.architecture.build(self.layout.tree(flat), objective.columns))
 
 
 @functools.partial(jax.jit, static_argnums=0)
@@ -58,7 +57,7 @@ def take_steps(
 ) -> tuple[Array, Any, Array]:
     def batch_error(flat: Array, rows: Array) -> Array:
         core = program.core(flat, objective)
-        losses, _ = objective.losses(lambda x: core._evaluate(x, DENSE), rows)
+        losses, _ = objective.losses(core.evaluate, rows)
         # Under the root, gradients keep their size as the fit improves.
         return jnp.sqrt(jnp.maximum(losses.mean(), 0) + 1e-14)
 
@@ -86,9 +85,11 @@ def assess(
     program: Program, objective: Objective, flat: Array, rows: Array
 ) -> tuple[Core, Array, Array]:
     core = program.core(flat, objective)
-    return core, *objective.losses(lambda x: core._evaluate(x, DENSE), rows)
+    return core, *objective.losses(core.evaluate, rows)
 
 
 @functools.partial(jax.jit, static_argnums=0)
-def leeway(program: Program, objective: Objective, flat: Array) -> Array:
-    return objective.leeway_of(program.design.core(program.layout.tree(flat), objective.columns))
+def bound_ratio(program: Program, objective: Objective, flat: Array) -> Array:
+    return objective.bound_ratio_of(
+        program.architecture.build(program.layout.tree(flat), objective.columns)
+    )

@@ -13,7 +13,7 @@ from jax import Array
 
 from cnfjax.data.constraints import SlopeConstraints
 from cnfjax.data.standard import Standard
-from cnfjax.models import Change, Core
+from cnfjax.models import AffineMap, Core
 from cnfjax.numerics import contract
 from cnfjax.spaces import Euclidean
 
@@ -28,57 +28,57 @@ class Box(NamedTuple):
     high: Any
     to_entries: Any
     from_entries: Any
-    flattest: Any
+    least_norm: Any
 
     @classmethod
     def in_standard_coordinates(cls, shape: SlopeConstraints, standard: Standard) -> "Box":
-        entries, gain = shape.bounded, standard.y_scale or 1
-        to_entries = shape.partials(standard.encoder.T)[:, entries]
+        entries, y_scale = shape.bounded, standard.y_scale or 1
+        to_entries = shape.space.to_partials(standard.encoder.T)[:, entries]
         sizes, units = np.linalg.norm(to_entries, axis=0), np.zeros((entries.sum(), len(entries)))
         units[:, entries] = np.diag(sizes)
         return cls(
-            (shape.low[entries] / gain / sizes).clip(-1e15),
-            (shape.high[entries] / gain / sizes).clip(None, 1e15),
+            (shape.low[entries] / y_scale / sizes).clip(-1e15),
+            (shape.high[entries] / y_scale / sizes).clip(None, 1e15),
             to_entries / sizes,
             shape.space.riesz_map(units) @ standard.decoder.T,
-            standard.decoder @ shape.least_norm_slope / gain,
+            standard.decoder @ shape.least_norm_slope / y_scale,
         )
 
     def around(self, core: Core) -> Core:
-        ranges = core._changed(Change(lambda p: contract("nd,de->ne", p, self.to_entries)))
-        stretches, shifts = _fitted(*ranges._slope_range(), self.low, self.high)
+        ranges = core.precompose(AffineMap(lambda p: contract("nd,de->ne", p, self.to_entries)))
+        stretches, shifts = _fitted(*ranges.slope_range(), self.low, self.high)
         losses = contract("de,e,ef->df", self.to_entries, 1 - stretches, self.from_entries)
-        core = core._changed(Change(lambda p: p - contract("nd,df->nf", p, losses)))
-        return core._tilted(contract("e,ef->f", shifts, self.from_entries))
+        core = core.precompose(AffineMap(lambda p: p - contract("nd,df->nf", p, losses)))
+        return core.add_affine(contract("e,ef->f", shifts, self.from_entries))
 
 
 def flattened(
-    core: Core, bound: Any, limit: float, flattest: Any = None, its_length: Any = 0.0
+    core: Core, bound: Any, limit: float, least_norm: Any = None, its_length: Any = 0.0
 ) -> Core:
-    """A mixture of the core and the `flattest` linear function whose `bound` is within `limit`."""
+    """A mixture of the core and `x -> least_norm . x`, whose `bound` is within `limit`."""
     factor = (limit - its_length) / (jnp.maximum(bound, limit) - its_length)
-    core = core._changed(Change(lambda slopes: factor * slopes, factor))
-    return core if flattest is None else core._tilted((1 - factor) * flattest)
+    core = core.precompose(AffineMap(scale=factor))
+    return core if least_norm is None else core.add_affine((1 - factor) * least_norm)
 
 
 @jax.jit(static_argnums=3)
 def _into_box(core: Core, low: Array, high: Array, epsilon: float) -> Core:
-    least, greatest = core._slope_range()
+    least, greatest = core.slope_range()
     margin = jnp.minimum(_MARGIN * epsilon * (jnp.abs(least) + jnp.abs(greatest)), (high - low) / 2)
     stretches, shifts = _fitted(least, greatest, low + margin, high - margin)
-    return core._changed(Change(lambda slopes: slopes * stretches[None]))._tilted(shifts)
+    return core.precompose(AffineMap(lambda slopes: slopes * stretches[None])).add_affine(shifts)
 
 
 def into_box(core: Core, shape: SlopeConstraints, dtype: np.dtype) -> Core:
     """In the coordinates of the space, with room for rounding to `dtype`."""
 
     def changed(core: Core, slopes: Any) -> Core:
-        return core._changed(Change(lambda rows: slopes(np.asarray(rows))))
+        return core.precompose(AffineMap(lambda rows: slopes(np.asarray(rows))))
 
     if not isinstance(shape.space, Euclidean):
-        shape = shape.narrowed(np.abs(core._slope_range()).sum(0), dtype)
+        shape = shape.narrowed(np.abs(core.slope_range()).sum(0), dtype)
     core = _into_box(
-        changed(core, shape.partials), shape.low, shape.high, float(np.finfo(dtype).eps)
+        changed(core, shape.space.to_partials), shape.low, shape.high, float(np.finfo(dtype).eps)
     )
     return changed(core, shape.space.riesz_map)
 

@@ -9,17 +9,17 @@ import numpy as np
 import optax
 
 from cnfjax.arrays import Floats, Indices
-from cnfjax.fitting.fit.designs import Design, Given, Start
-from cnfjax.fitting.fit.evidence import Ridge
+from cnfjax.fitting.fit.evidence import Prior, Ridge
 from cnfjax.fitting.fit.objective import Objective
 from cnfjax.fitting.fit.program import (
     Layout,
     Program,
     assess,
+    bound_ratio,
     initial_state,
-    leeway,
     take_steps,
 )
+from cnfjax.models.architectures.base import Direct, Parameterisation
 
 ROUNDS = 40
 BATCH = 128
@@ -61,24 +61,22 @@ class Run:
 
     def __init__(
         self,
-        design: Design,
+        architecture: Parameterisation,
         start: Any,
-        caution: float,
+        prior: Prior,
         objective: Objective,
         split: Split,
         steps: int,
         optimizer: optax.GradientTransformation | None,
         rng: np.random.Generator,
     ) -> None:
-        leaves, structure = jax.tree.flatten(start, lambda node: isinstance(node, Start))
-        layout = Layout(structure, tuple(leaf.value.shape for leaf in leaves))
-        self.program, self.objective = Program(design, layout, optimizer), objective
+        leaves, structure = jax.tree.flatten(start)
+        layout = Layout(structure, tuple(leaf.shape for leaf in leaves))
+        self.program, self.objective = Program(architecture, layout, optimizer), objective
         self.split, self.steps, self.rng = split, steps, rng
-        flat = np.concatenate([leaf.value.ravel() for leaf in leaves])
+        flat = np.concatenate([np.ravel(leaf) for leaf in leaves])
         self.flat = flat.astype(objective.values.dtype)
-        groups = [np.full(leaf.value.size, leaf.tuned * (i + 1)) for i, leaf in enumerate(leaves)]
-        anchors = np.concatenate([leaf.anchor.ravel() for leaf in leaves])
-        self.ridge = Ridge.initial(anchors, np.concatenate(groups), caution)
+        self.ridge = Ridge.initial(start, prior)
 
         weights = split.weights[split.training] / split.weights[split.training].max()
         self.thresholds = None if weights.min() == 1 else np.cumsum(weights) / weights.sum()
@@ -123,8 +121,8 @@ class Run:
 
     def _train(self, steps: int) -> float:
         dtype, total = self.flat.dtype, 0.0
-        pulls = self.ridge.pulls(self._noise, self.observations)
-        ridge = np.asarray(self.steps, dtype), self.ridge.anchors.astype(dtype), pulls.astype(dtype)
+        decay = self.ridge.weight_decay(self._noise, self.observations)
+        ridge = np.asarray(self.steps, dtype), self.ridge.means.astype(dtype), decay.astype(dtype)
         for done in range(0, steps, _STEPS_PER_CALL):
             count = min(_STEPS_PER_CALL, steps - done)
             # Drawing rows in proportion to their weights is steadier than weighing a batch.
@@ -142,10 +140,10 @@ class Run:
         return math.sqrt(max(total, 0) / steps) if math.isfinite(total) else math.inf
 
     def _checkpoint(self, training_error: float) -> Checkpoint:
-        # Smooth designs learn to make the quick bound tight. Deep networks cannot.
-        if isinstance(self.program.design, Given) and self.objective.metric is not None:
-            measured = leeway(self.program, self.objective, self.flat)
-            self.objective = dataclasses.replace(self.objective, leeway=measured)
+        # Smooth terms learn to make the quick bound tight. Deep networks cannot.
+        if isinstance(self.program.architecture, Direct) and self.objective.metric is not None:
+            measured = bound_ratio(self.program, self.objective, self.flat)
+            self.objective = dataclasses.replace(self.objective, bound_ratio=measured)
         rows = self.split.held_out
         calls = -(-len(rows) // _CHECKED_PER_CALL)
         parts = np.resize(rows.astype(np.int32), (calls, _CHECKED_PER_CALL))

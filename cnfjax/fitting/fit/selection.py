@@ -5,6 +5,7 @@ from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, NamedTuple
 
+import jax
 import numpy as np
 import optax
 from numpy.typing import ArrayLike
@@ -12,12 +13,14 @@ from numpy.typing import ArrayLike
 from cnfjax.arrays import Floats
 from cnfjax.data.samples import Samples
 from cnfjax.data.standard import Standard
-from cnfjax.fitting.fit.designs import Given, Smooth
+from cnfjax.fitting.fit.evidence import Prior
 from cnfjax.fitting.fit.objective import Objective
 from cnfjax.fitting.fit.polish import polished
 from cnfjax.fitting.fit.run import ROUNDS, Run, Split
 from cnfjax.host.progress import Track
-from cnfjax.models import Core, Params
+from cnfjax.models import AffineMap, Core, Params
+from cnfjax.models.architectures.base import Parameterisation
+from cnfjax.models.architectures.smooth import Smooth
 from cnfjax.models.cores.sum import Sum
 
 _FOLDS = 10
@@ -27,10 +30,9 @@ _MEMBERS = 8
 _STEPS = 10_000
 
 
-class Recipe(NamedTuple):
-    design: Smooth
-    caution: float
-    sparse: bool
+class Candidate(NamedTuple):
+    architecture: Smooth
+    prior: Prior
 
 
 class Trained(NamedTuple):
@@ -41,7 +43,7 @@ class Trained(NamedTuple):
     shares: Floats
 
 
-class Workshop(NamedTuple):
+class Trainer(NamedTuple):
     samples: Samples
     standard: Standard
     objective: Objective
@@ -54,31 +56,36 @@ class Workshop(NamedTuple):
         """Train a given kind of network under a strong and a weak ridge, and keep the better."""
         split, steps = self._splitter()([0]), self.steps or 2 * self._affordable_steps()
         runs = [
-            self._run(Given(), Given.start(starts()), caution, split, steps)
-            for caution in ((0.5, 0.03) if self.optimizer is None else (0.0,))
+            self._run(start.architecture, start.unconstrained, Prior(scale), split, steps)
+            for scale in ((0.5, 0.03) if self.optimizer is None else (0.0,))
+            for start in [starts()]
         ]
         self._train(runs, "training")
         best = min(runs, key=_error)
         return Trained(best.best.core, [best], np.ones(1))
 
     def ensemble(self) -> Trained:
-        """Try each recipe briefly on the same rows; then train the best on rotating folds."""
-        recipes, split = self._recipes(), self._splitter()
+        """Try each candidate briefly on the same rows; then train the best on rotating folds."""
+        candidates, split = self._candidates(), self._splitter()
         steps = self.steps or self._affordable_steps()
-        scouts = [self._follow(recipe, split([0, 1]), -(-steps // 2)) for recipe in recipes]
-        self._train(scouts, "choosing a model")
+        pilots = [
+            self._follow(candidate, split([0, 1]), -(-steps // 2)) for candidate in candidates
+        ]
+        self._train(pilots, "choosing a model")
 
-        # Seats go by Sainte-Lague's rule, so near ties share them, which varies the members.
-        votes, seats, members = _merits(list(map(_error, scouts)), 1, 10), np.zeros(len(scouts)), []
+        # Give each candidate members in proportion to `(best_error / error)**10`.
+        scores = _merits(list(map(_error, pilots)), 1, 10)
+        counts = np.zeros(len(pilots))
+        members = []
         for fold in range(2, 2 + _MEMBERS):
-            chosen = np.argmax(votes / (2 * seats + 1))
-            seats[chosen] += 1
-            members.append(self._follow(recipes[chosen], split([fold]), steps))
+            chosen = np.argmax(scores / (2 * counts + 1))
+            counts[chosen] += 1
+            members.append(self._follow(candidates[chosen], split([fold]), steps))
         self._train(members, "training")
 
-        runs, scout = sorted(members, key=_error), min(scouts, key=_error)
-        if _error(scout) < _error(runs[0]):
-            runs.insert(0, scout)
+        runs, pilot = sorted(members, key=_error), min(pilots, key=_error)
+        if _error(pilot) < _error(runs[0]):
+            runs.insert(0, pilot)
         self._polish(runs)
         runs.sort(key=_error)
 
@@ -89,23 +96,23 @@ class Workshop(NamedTuple):
         runs, shares = [runs[index] for index in kept], shares[kept] / shares[kept].sum()
         return Trained(_average([run.best.core for run in runs], shares), runs, shares)
 
-    def _recipes(self) -> list[Recipe]:
-        """A general design, and four that find structure which the general one would blur."""
+    def _candidates(self) -> list[Candidate]:
+        """A general architecture, and four that find structure which the general one would blur."""
         scale = self._scale()
-        general = Smooth(((1, 64 * scale),), ((32 * scale, 1),), bowl=True, hinges=True)
+        general = Smooth(((1, 64 * scale),), ((32 * scale, 1),), full_norm=True, column_hinges=True)
         one_maximum = Smooth(((1, 160 * scale),))
         ridges = Smooth(norms=((96 * scale, 1),))
-        many_small = Smooth(((8 * scale, 8),), ((16 * scale, 4),), bowl=True)
-        by_column = Smooth(bowl=True, hinges=True, extremes=True)
+        many_small = Smooth(((8 * scale, 8),), ((16 * scale, 4),), full_norm=True)
+        by_column = Smooth(full_norm=True, column_hinges=True, column_maxima=True)
         return [
-            Recipe(general, 0.6, True),
-            Recipe(many_small, 1.0, True),
-            Recipe(one_maximum, 0.08, False),
-            Recipe(ridges, 0.15, False),
-            Recipe(by_column, 0.5, False),
-            Recipe(general, 0.15, False),
-            Recipe(many_small, 0.4, True),
-            Recipe(many_small, 0.1, False),
+            Candidate(general, Prior(0.6, sparse=True)),
+            Candidate(many_small, Prior(1.0, sparse=True)),
+            Candidate(one_maximum, Prior(0.08)),
+            Candidate(ridges, Prior(0.15)),
+            Candidate(by_column, Prior(0.5)),
+            Candidate(general, Prior(0.15)),
+            Candidate(many_small, Prior(0.4, sparse=True)),
+            Candidate(many_small, Prior(0.1)),
         ]
 
     def _scale(self) -> int:
@@ -132,16 +139,16 @@ class Workshop(NamedTuple):
 
         return split
 
-    def _follow(self, recipe: Recipe, split: Split, steps: int) -> Run:
+    def _follow(self, candidate: Candidate, split: Split, steps: int) -> Run:
         sizes = self.standard.points.shape[1], len(self.objective.columns)
-        start = recipe.design.start(self.rng, *sizes, recipe.sparse)
-        return self._run(recipe.design, start, recipe.caution, split, steps)
+        start = candidate.architecture.init(self.rng.standard_normal, *sizes)
+        return self._run(candidate.architecture, start, candidate.prior, split, steps)
 
     def _run(
-        self, design: Given | Smooth, start: Any, caution: float, split: Split, steps: int
+        self, architecture: Parameterisation, start: Any, prior: Prior, split: Split, steps: int
     ) -> Run:
         (rng,) = self.rng.spawn(1)
-        return Run(design, start, caution, self.objective, split, steps, self.optimizer, rng)
+        return Run(architecture, start, prior, self.objective, split, steps, self.optimizer, rng)
 
     def _train(self, runs: list[Run], stage: str) -> None:
         # A step is too small for XLA to spread over cores, so each core takes whole runs.
@@ -184,16 +191,11 @@ def _merits(errors: ArrayLike, allowance: float, power: int) -> Floats:
 
 def _average(cores: list[Sum], shares: Floats) -> Sum:
     """Terms of one kind and size go into one array."""
-    alike: dict[tuple[Any, int], list[tuple[Any, ...]]] = {}
-    for core, share in zip(cores, shares, strict=True):
-        for terms in core.terms:
-            arrays = terms.slopes, terms.intercepts, terms.temperatures, share * terms.weights
-            alike.setdefault((type(terms), terms.slopes.shape[1]), []).append(arrays)
-    merged = tuple(
-        kind(*map(np.concatenate, zip(*alike[kind, size], strict=True)))
-        for kind, size in sorted(alike, key=lambda key: (key[0].__name__, key[1]))
-    )
-    slope, intercept = (
-        shares @ np.array(a) for a in zip(*((c.slope, c.intercept) for c in cores), strict=True)
-    )
-    return Sum(slope, intercept, merged)
+    cores = [core.precompose(AffineMap(scale=s)) for core, s in zip(cores, shares, strict=True)]
+    alike: dict[tuple[str, int], list[Core]] = {}
+    for term in (term for core in cores for term in core.terms):
+        size = jax.tree.leaves(term)[0].shape[1]
+        alike.setdefault((type(term).__name__, size), []).append(term)
+    terms = [jax.tree.map(lambda *a: np.concatenate(a), *alike[key]) for key in sorted(alike)]
+    affine = np.sum([np.append(core.slope, core.intercept) for core in cores], 0)
+    return Sum(affine[:-1], affine[-1], tuple(terms))

@@ -16,13 +16,13 @@ _FAINT = 1e-2
 _SCALES, _SCALE_RATIO = 5, 1e-3
 
 
-def estimate_gradients(hull: Whitening, values: Floats, track: Track) -> Floats:
+def estimate_gradients(whitening: Whitening, values: Floats, track: Track) -> Floats:
     """Differentiate cubic splines through overlapping patches of the samples."""
-    points, rank = hull.points[:, : hull.rank], hull.rank
+    points, rank = whitening.points[:, : whitening.rank], whitening.rank
     patch_size = max(_PATCH_SIZE, 4 * rank)
     spread_out = np.unique(np.linspace(0, len(points) - 1, patch_size).astype(int))
     metric = _learn_metric(
-        points[spread_out], values[spread_out], hull.standard.matrix[:rank, :rank]
+        points[spread_out], values[spread_out], whitening.standard.matrix[:rank, :rank]
     )
     placed, gradients = points @ metric, np.empty_like(points)
     cell_size = patch_size if len(points) <= patch_size else patch_size // 2
@@ -38,18 +38,21 @@ def estimate_gradients(hull: Whitening, values: Floats, track: Track) -> Floats:
     return gradients
 
 
-def estimate_at_each_scale(hull: Whitening, values: Floats, track: Track) -> Floats:
+def estimate_at_each_scale(whitening: Whitening, values: Floats, track: Track) -> Floats:
     """A spline's errors are on the scale of its largest values. So where many samples lie far
     below those, their gradients come from a spline that leaves the large ones out."""
-    gradients, heights = estimate_gradients(hull, values, track), values - values.min()
+    gradients, heights = estimate_gradients(whitening, values, track), values - values.min()
     level = heights.max()
     for _ in range(_SCALES):
         level *= _SCALE_RATIO
         is_low, is_near = heights < level / 3, heights < 10 * level
         # The lowest samples of a smooth bowl or a flat floor are served well already.
-        if is_low.sum() < max(len(values) / 20, 4 * hull.rank + 4) or not heights[is_low].any():
+        if (
+            is_low.sum() < max(len(values) / 20, 4 * whitening.rank + 4)
+            or not heights[is_low].any()
+        ):
             break
-        near = hull._replace(points=hull.points[is_near])
+        near = whitening._replace(points=whitening.points[is_near])
         gradients[is_low] = estimate_gradients(near, values[is_near], track)[is_low[is_near]]
     return gradients
 
@@ -101,8 +104,8 @@ def _spline(points: Floats, values: Floats, metric: Floats) -> tuple[Floats, flo
     )
     coefficients = inverse[:, :count] @ (values - values.mean())
     weights, linear = coefficients[:count], coefficients[count + 1 :]
-    pulls = 3 * distances * weights
-    gradients = (pulls.sum(1)[:, None] * placed - pulls @ placed) @ metric.T + linear
+    factors = 3 * distances * weights
+    gradients = (factors.sum(1)[:, None] * placed - factors @ placed) @ metric.T + linear
     left_out = np.abs(weights) / np.maximum(np.abs(inverse.diagonal()[:count]), 1e-100)
     return gradients / radius, float(left_out.mean())
 

@@ -19,7 +19,7 @@ from cnfjax.precision import DOUBLE, rounded_down
 
 # Without gradients every sample is compared with every other. The limit is on N^2 (d + 8).
 _MAX_WORK = 2**39
-_MAX_WALL_WORK = 2**40
+_MAX_BOX_WORK = 2**40
 _MAX_RECHECKED = 1024
 
 
@@ -120,10 +120,10 @@ def _intercepts(problem: ReconstructionProblem, slopes: Floats) -> tuple[Floats,
 
 def _check_size(samples: Samples, bounded: int) -> None:
     count, dim = samples.points.shape
-    if max(count, 64) * bounded**3 > _MAX_WALL_WORK:
+    if max(count, 64) * bounded**3 > _MAX_BOX_WORK:
         raise ValueError(
             f"monotone or slope_bounds bound {bounded:,} entries, too many for {count:,} rows "
-            f"without gradients: N n^3 may be {_MAX_WALL_WORK:.2g}. Pass gradients; or use a "
+            f"without gradients: N n^3 may be {_MAX_BOX_WORK:.2g}. Pass gradients; or use a "
             "coarser grid and `regrid`, which keeps a model increasing or decreasing."
         )
     most = int((_MAX_WORK / (min(dim, count) + 8)) ** 0.5)

@@ -52,13 +52,13 @@ def subgradients(
     # The thin directions that the hull leaves out may be what makes the data convex. A box may
     # force a slope along them, and then it is better to know them.
     if thickness > samples.residual and samples.full_whitening.rank > samples.whitening.rank:
-        is_forced = shape.bounded.any() and narrow.blur(thickness) > samples.noise
+        is_forced = shape.bounded.any() and narrow.projection_error(thickness) > samples.noise
         whole = samples, samples.full_whitening, shape, kernel
         tries.insert(0 if is_forced else 1, lambda: _Search(*whole).within_noise())
     # Projected points can break convexity by 2 L residual. Needless slack would lower the planes.
-    most = narrow.blur(samples.residual) + MAX_ROUNDING_SHARE * np.ptp(samples.values)
-    blurs = min(narrow.blur(thickness), most) / 3.0 ** np.arange(6, -1, -1)
-    for extra in [*blurs[:-1][blurs[:-1] > narrow.limit], blurs[-1]]:
+    most = narrow.projection_error(samples.residual) + MAX_ROUNDING_SHARE * np.ptp(samples.values)
+    errors = min(narrow.projection_error(thickness), most) / 3.0 ** np.arange(6, -1, -1)
+    for extra in [*errors[:-1][errors[:-1] > narrow.limit], errors[-1]]:
         if allowance + extra > 1e-3 * narrow.limit or allowance:
             tries.append(partial(narrow.choose, narrow.limit, allowance + extra))
     for attempt in tries:
@@ -78,24 +78,24 @@ class _Search:
     """
 
     def __init__(
-        self, samples: Samples, hull: Whitening, shape: SlopeConstraints, kernel: HostKernel
+        self, samples: Samples, whitening: Whitening, shape: SlopeConstraints, kernel: HostKernel
     ) -> None:
-        self.samples, self.whitening, self.shape, self.kernel = samples, hull, shape, kernel
-        self.estimates = estimate_at_each_scale(hull, samples.values, kernel.track)
-        self.wide, self.halfspaces = extend_for_box(hull, samples, shape)
+        self.samples, self.whitening, self.shape, self.kernel = samples, whitening, shape, kernel
+        self.estimates = estimate_at_each_scale(whitening, samples.values, kernel.track)
+        self.wide, self.halfspaces = extend_for_box(whitening, samples, shape)
         # Rounding in x counts by the slope, but a wild estimate must not excuse a wild error. So
         # ordinary slopes are assumed first, and steep ones only if that fails.
         spread = np.ptp(samples.values)
         ordinary, steep = (
             samples.data_rounding(
-                shrink_into_ball(self.estimates, hull.standard, length) @ hull.to_user
+                shrink_into_ball(self.estimates, whitening.standard, length) @ whitening.to_user
             )
             for length in (2 * spread, 1e3 * spread)
         )
         self.first = min(ordinary, 1e-5 * spread + samples.resolution)
         self.limit = max(steep, samples.noise)
 
-    def blur(self, distance: float) -> float:
+    def projection_error(self, distance: float) -> float:
         """What moving the points this far across the hull can do to convexity."""
         typical = np.median(self.whitening.user.lengths(self.estimates))
         return 2 * distance * (self.shape.lipschitz or _UNSEEN_STEEPNESS * typical)

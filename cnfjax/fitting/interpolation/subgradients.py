@@ -140,7 +140,7 @@ class Subgradients:
 
         def solve(sample: int, start: Floats, share: float) -> Projection:
             slack, accuracy = share * self.slack, share * self.accuracy
-            # A wall that the data only just meets can be missed through the change of coordinates.
+            # A bound that the data only just meets can be missed through the change of coordinates.
             for give in gives:
                 moved = halfspaces._replace(limits=halfspaces.limits + give)
                 found = nearest_subgradient(columns, values, moved, sample, start, slack, accuracy)

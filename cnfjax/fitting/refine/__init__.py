@@ -137,10 +137,8 @@ class _Search:
     ) -> None:
         self.points, self.log, self.anchor = candidates, log, candidates.nearest[0]
         self.shape, self.concave, self.kernel = shape, concave, HostKernel("auto", tracker(False))
-        self.lipschitz, self.placed = (
-            shape.max_norm,
-            shape.space.to_coordinates(candidates.minus(self.anchor)),
-        )
+        self.lipschitz = shape.max_norm
+        self.placed = shape.space.to_coordinates(candidates.minus(self.anchor))
         self.is_certified = self.lipschitz < np.inf
         self.lipschitz = self.lipschitz if self.is_certified else 0.0
         self.lower, self.upper = np.full((2, len(self.placed)), [[-np.inf], [np.inf]])

@@ -110,8 +110,8 @@ def regress(
         chosen = Loss(1, -delta, delta)
     else:
         chosen = Loss()
-    heights = regression.solve(chosen, ridge)
-    planes = _through(heights, regression, kernel)
+    solution = regression.solve(chosen, ridge)
+    planes = _through(solution, regression, kernel)
     model = planes.model(samples)
 
     residuals = on_hull = samples.residuals(model, kernel)
@@ -122,19 +122,19 @@ def regress(
             for s in (given, samples)
         )
         on_hull = residuals + off - on
-    gap, constant = heights.gap(on_hull), planes_lipschitz_bound(model)
-    shift = np.abs(samples.values - on_hull - heights.values[regression.owners]).max()
-    converged = heights.converged and bool(
+    gap, constant = solution.gap(on_hull), planes_lipschitz_bound(model)
+    shift = np.abs(samples.values - on_hull - solution.values[regression.owners]).max()
+    converged = solution.converged and bool(
         gap <= _MAX_GAP or shift <= _MAX_SHIFT * regression.y_scale
     )
-    standard, influences = standardise(samples, shape), chosen.derivative(residuals)
+    standard, loss_slopes = standardise(samples, shape), chosen.derivative(residuals)
     warn_if_wrong_curvature(samples, standard, residuals)
     is_shrunk = ridge > 0 and constant < 0.99 * shape.max_norm
-    warn_if_too_steep(samples, shape, standard, residuals, influences, is_shrunk)
+    warn_if_too_steep(samples, shape, standard, residuals, loss_slopes, is_shrunk)
     if not converged:
         cause = (
             f"The data is finer than {dtype} can resolve."
-            if heights.converged
+            if solution.converged
             else "Points that nearly coincide, or very uneven weights, are the usual cause."
         )
         warnings.warn(
@@ -151,7 +151,7 @@ def regress(
         converged=converged,
         loss=loss,
         delta=delta,
-        iterations=heights.iterations,
+        iterations=solution.iterations,
         distinct_samples=len(samples.rows),
         **subspace_summary(samples),
         planes=len(planes.slopes),
@@ -174,24 +174,24 @@ def _read_loss(
     return None if delta is None else positive_number("delta", delta), quantile
 
 
-def _through(heights: FittedValues, regression: Regression, kernel: HostKernel) -> Planes:
+def _through(solution: FittedValues, regression: Regression, kernel: HostKernel) -> Planes:
     """The solver's own slopes are arbitrary at the edge of the data, and would predict badly."""
-    samples, shape, hull = regression.samples, regression.shape, regression.whitening
+    samples, shape, whitening = regression.samples, regression.shape, regression.whitening
     firsts = samples.starts_of_distinct_points()
     fitted = dataclasses.replace(
         samples,
         x=samples.x.take(firsts),
         points=samples.points[firsts],
-        values=heights.values,
+        values=solution.values,
         rows=samples.rows[firsts],
     )
     slopes = shape.least_norm_slope[None]
-    if hull.rank:
+    if whitening.rank:
         # Many fitted values share a facet, which leaves each a single slope but for this slack.
-        slack = 1e-8 * np.ptp(heights.values) + 1e-12 * regression.y_scale
+        slack = 1e-8 * np.ptp(solution.values) + 1e-12 * regression.y_scale
         sets = Subgradients(
-            fitted, hull, regression.halfspaces, slack, slack / 2, kernel, heights.slopes
+            fitted, whitening, regression.halfspaces, slack, slack / 2, kernel, solution.slopes
         )
-        estimates = estimate_gradients(hull, heights.values, kernel.track)
-        slopes = sets.choose(estimates, shape.lipschitz)[0] @ hull.to_user
+        estimates = estimate_gradients(whitening, solution.values, kernel.track)
+        slopes = sets.choose(estimates, shape.lipschitz)[0] @ whitening.to_user
     return planes_of(ReconstructionProblem(fitted, shape, 0.0, kernel), slopes, np.nan)

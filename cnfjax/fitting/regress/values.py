@@ -49,10 +49,10 @@ class Regression:
         firsts = samples.starts_of_distinct_points()
         self.owners = np.repeat(np.arange(len(firsts)), np.diff(firsts, append=len(samples.rows)))
         sides = int(np.isfinite([shape.low, shape.high]).sum())
-        hull = samples.whitening
-        _check_size(len(firsts), min(hull.rank + sides, len(shape.low)), sides)
+        whitening = samples.whitening
+        _check_size(len(firsts), min(whitening.rank + sides, len(shape.low)), sides)
         self.whitening, self.halfspaces = extend_for_box(
-            hull._replace(points=hull.points[firsts]), samples, shape
+            whitening._replace(points=whitening.points[firsts]), samples, shape
         )
         self.centre = np.average(samples.values, weights=samples.weights)
         forced = np.abs(shape.least_norm_slope) @ samples.points.std(0)
@@ -61,22 +61,18 @@ class Regression:
 
     def solve(self, loss: Loss, ridge: float = 0.0) -> FittedValues:
         """`loss` is in the units of the values."""
-        hull, halfspaces, y_scale, weights = (
-            self.whitening,
-            self.halfspaces,
-            self.y_scale,
-            self.samples.weights,
-        )
-        if hull.rank == 0:
+        whitening = self.whitening
+        halfspaces = self.halfspaces
+        y_scale = self.y_scale
+        weights = self.samples.weights
+        if whitening.rank == 0:
             return self._at_one_point(loss)
-        radii, units = None, np.ones(len(hull.to_user))
+        radii, units = None, np.ones(len(whitening.to_user))
         if self.shape.lipschitz is not None:
-            radii = self.shape.lipschitz * hull.user.scales / y_scale
+            radii = self.shape.lipschitz * whitening.user.scales / y_scale
             units = np.minimum(radii, 1)
-        to_user, normals = (
-            y_scale * units[:, None] * hull.to_user,
-            y_scale * units[:, None] * halfspaces.normals,
-        )
+        to_user = y_scale * units[:, None] * whitening.to_user
+        normals = y_scale * units[:, None] * halfspaces.normals
         sizes = np.hypot(np.linalg.norm(normals, axis=0), halfspaces.limits)
         widths = 1 / np.maximum(np.linalg.norm(to_user, axis=0), 1e-100)
         from_user = widths[:, None] * np.linalg.pinv(to_user * widths)
@@ -90,13 +86,15 @@ class Regression:
             if loss.high < 1:  # a narrow loss is nearly a quantile's, and is scaled like one
                 loss, ridge = Loss(loss.high, -1, 1), ridge / loss.high
         values = (self.samples.values - self.centre) / y_scale
-        weights = weights / weights.sum() * len(hull.points)
-        design = np.column_stack([hull.points * units, np.ones(len(hull.points))])[self.owners]
+        weights = weights / weights.sum() * len(whitening.points)
+        design = np.column_stack([whitening.points * units, np.ones(len(whitening.points))])[
+            self.owners
+        ]
         roots = np.sqrt(weights)
         trend = np.linalg.lstsq(design * roots[:, None], values * roots)[0][:-1]
-        stiffness = ridge * np.square(units) * (np.arange(len(units)) < hull.rank)
+        stiffness = ridge * np.square(units) * (np.arange(len(units)) < whitening.rank)
         problem = Problem(
-            hull.points * units,
+            whitening.points * units,
             self.owners,
             values,
             weights,
@@ -107,7 +105,7 @@ class Regression:
             trend,
             admit,
         )
-        aim, enough = (1e-9, 1e-5) if len(hull.points) <= _MANY_POINTS else (3e-4, 1e-3)
+        aim, enough = (1e-9, 1e-5) if len(whitening.points) <= _MANY_POINTS else (3e-4, 1e-3)
         found = solve(problem, aim, self.track(iter(range(_MAX_ITERATIONS)), "solving"))
         values, slopes = self.centre + y_scale * found.fitted, y_scale * units * found.slopes
 
@@ -128,12 +126,10 @@ class Regression:
         return max(float(quartile) / 1.15, 1e-6 * self.y_scale)
 
     def _at_one_point(self, loss: Loss) -> FittedValues:
-        """The influences fall as the height rises, so bisection finds where they cancel."""
-        values, low, high = (
-            self.samples.values,
-            self.samples.values.min(),
-            self.samples.values.max(),
-        )
+        """The loss's slopes fall as the fitted value rises. Bisection finds where they cancel."""
+        values = self.samples.values
+        low = self.samples.values.min()
+        high = self.samples.values.max()
         for _ in range(60):
             middle = (low + high) / 2
             is_low = self.samples.weights @ loss.derivative(values - middle) > 0

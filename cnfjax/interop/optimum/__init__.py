@@ -3,18 +3,19 @@
 import warnings
 from typing import Any, Literal, NamedTuple
 
-import jax
 import numpy as np
 from numpy.typing import ArrayLike
 from scipy import sparse
 
 from cnfjax.arguments import finite_array, for_each_entry, in_column_order
 from cnfjax.arrays import Floats
+from cnfjax.interop.admissible import check_values
 from cnfjax.interop.optimum.region import Region
 from cnfjax.interop.optimum.search import least
+from cnfjax.interop.program import Program
 from cnfjax.models import Model
 from cnfjax.models.base import require_model
-from cnfjax.models.on_host import unwrap
+from cnfjax.models.on_host import split_on_host
 
 
 class Optimum(NamedTuple):
@@ -81,26 +82,28 @@ def maximize(
 
 def _optimum(model: Model, concave: bool, box: Any, below: Any, equal: Any) -> Optimum:
     require_model(model)
-    if model._is_concave != concave:
+    frame, core = split_on_host(model)
+    if frame.concave != concave:
         kind, call = ("convex", "minimize") if concave else ("concave", "maximize")
         raise ValueError(f"model is {kind}, so only `{call}` is a convex problem.")
-    element, columns, sign = model.element_shape, model._columns, -1 if concave else 1
+    element, columns, sign = frame.element_shape, frame.columns, frame.sign
     low = for_each_entry("lower", in_column_order("lower", box[0], columns), -np.inf, element)
     high = for_each_entry("upper", in_column_order("upper", box[1], columns), np.inf, element)
     rows = (*_read_rows("ub", below, model), False), (*_read_rows("eq", equal, model), True)
     if ((low > high) | (low == np.inf) | (high == -np.inf)).any():
         return Optimum(None, sign * np.inf, "infeasible")
 
-    parts, region = unwrap(model).in_entries(), Region.of(low, high, *rows)
-    leaves = jax.tree.leaves((parts.origin, parts.offset, parts.core))
-    if not all(np.isfinite(leaf).all() for leaf in leaves):
-        raise ValueError("model has a NaN or an infinity in its arrays, so it has no optimum.")
-    x, value, status = least(parts, region)
+    try:
+        check_values(model)
+    except ValueError as error:
+        raise ValueError(f"model is not admissible, so it has no optimum: {error}.") from None
+    program = Program.of(core.precompose(frame.map_from(frame.in_entries())))
+    x, value, status = least(program, frame.origin.ravel(), Region.of(low, high, *rows))
     if status == "inaccurate":
         warnings.warn(
             "x could not be shown to be feasible and optimal; it may be off.", stacklevel=3
         )
-    return Optimum(None if x is None else x.reshape(element), parts.offset + sign * value, status)
+    return Optimum(None if x is None else x.reshape(element), frame.from_core(value), status)
 
 
 def _read_rows(kind: str, given: Any, model: Model) -> tuple[Any, Floats]:
@@ -110,7 +113,7 @@ def _read_rows(kind: str, given: Any, model: Model) -> tuple[Any, Floats]:
         raise ValueError(f"A_{kind} and b_{kind} go together; pass both or neither.")
     if matrix is None:
         return np.empty((0, size)), np.empty(0)
-    matrix = in_column_order(f"A_{kind}", matrix, model._columns)
+    matrix = in_column_order(f"A_{kind}", matrix, model.frame.columns)
     matrix = finite_array(f"A_{kind}", matrix.toarray() if sparse.issparse(matrix) else matrix)
     limits = finite_array(f"b_{kind}", limits).ravel()
     rows = [(len(limits),)] + [()] * (len(limits) == 1)

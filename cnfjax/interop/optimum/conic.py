@@ -1,28 +1,27 @@
-"""The minimum of a sum of smooth terms: a conic program, whose dual gives a plane below the sum.
+"""The minimum of a smooth core: a conic program, whose dual gives a plane below the core.
 
-For `p` in the simplex, a pool is at least `p . planes - t KL(p, uniform)`. For `|p| <= 1`, a norm
-is at least `p . planes + t sqrt(1 - |p|^2) - t`. That holds however wrong the solver's `p` is.
+By Fenchel's inequality each stage is at least `p . heights - cost(p)`, however wrong the solver's
+`p` is. Chaining those from the output back to the input gives the plane.
 """
 
 import contextlib
 import warnings
 from collections.abc import Callable, Iterator
-from typing import Any, NamedTuple, Self
+from typing import Any, NamedTuple
 
 import numpy as np
 from scipy import sparse
-from scipy.special import xlogy
 
 from cnfjax.arrays import Floats
-from cnfjax.interop.expressions import smooth_terms
 from cnfjax.interop.optimum.region import EPSILON, NEAR, Attempt, Region, moved, wider
-from cnfjax.models.cores.sum import LogSumExp, SmoothTerms, Sum
+from cnfjax.interop.program import Program, product, variables
+from cnfjax.interop.stages import Stage
 
 _TOLERANCE = 1e-6
 # An interior-point method leaves multipliers of about this size where they should be zero.
 _NOISE = 1e-7
 _STEEPEST = 1e3
-# So many temperatures below the top of a pool, a plane adds less than rounding.
+# So many temperatures below the top of a log-sum-exp, a plane adds less than rounding.
 _FADED = 40
 # Exponential cones can stall it. Shorter steps, or no scaling, get past that.
 _SETTINGS: tuple[dict[str, Any], ...] = (
@@ -32,90 +31,97 @@ _SETTINGS: tuple[dict[str, Any], ...] = (
 )
 
 
-class Table(NamedTuple):
-    """Terms of one kind with their weights inside, and the heights of their planes at a point."""
+class _Local(NamedTuple):
+    """A stage at a point: its heights, and those less a constant that moves no minimiser."""
 
-    is_pool: bool
-    slopes: Floats
+    stage: Stage
     heights: Floats
-    temperatures: Floats
-
-    @classmethod
-    def at(cls, terms: SmoothTerms, step: Floats) -> Self:
-        weights = np.asarray(terms.weights)
-        slopes = weights[:, None, None] * np.asarray(terms.slopes)
-        heights = slopes @ step + weights[:, None] * np.asarray(terms.intercepts)
-        return cls(
-            isinstance(terms, LogSumExp), slopes, heights, weights * np.asarray(terms.temperatures)
-        )
+    depths: Floats
 
     @property
-    def depths(self) -> Floats:
-        """The heights, less a constant that moves no minimiser."""
-        return self.heights - self.is_pool * self.heights.max(1, keepdims=True)
+    def slope(self) -> float:
+        """About that of the stage in its heights."""
+        return float(np.linalg.norm(self.heights)) ** (self.stage.degree - 1)
 
-    def value(self) -> float:
-        t = np.maximum(self.temperatures, 1e-150)
-        if self.is_pool:
-            shares = np.exp(np.maximum(self.depths, -800 * t[:, None]) / t[:, None])
-            return float(self.heights.max(1).sum() + self.temperatures @ np.log(shares.mean(1)))
-        squares = np.square(self.heights).sum(1)
-        return float((squares / (np.sqrt(squares + t**2) + t)).sum())
 
-    def below(self, duals: Floats) -> tuple[Floats, float]:
-        """The nearest admissible `p`, and the height of its plane."""
-        if self.is_pool:
-            p = np.maximum(duals, 0)
-            p[p.sum(1) == 0] = 1
-            p = p / p.sum(1, keepdims=True)
-            costs = xlogy(p, p * p.shape[1]).sum(1)
-        else:
-            p = duals / np.maximum(1, np.linalg.norm(duals, axis=1, keepdims=True))
-            squares = np.minimum(np.square(p).sum(1), 1)
-            costs = squares / (1 + np.sqrt(1 - squares))
-        return p, float((p * self.heights).sum() - self.temperatures @ costs)
+class _Plane(NamedTuple):
+    """A plane below the core.
+
+    Attributes:
+        gap: How far below it is at the point.
+        slope_sizes: The sizes of the terms that add up to its slope.
+        size: Likewise for its value.
+    """
+
+    slope: Floats
+    gap: float
+    slope_sizes: Floats
+    size: float
 
 
 def attempts(
-    core: Sum, origin: Floats, region: Region, x: Floats, repair: Callable[[Floats], Floats | None]
+    program: Program,
+    origin: Floats,
+    region: Region,
+    x: Floats,
+    repair: Callable[[Floats], Floats | None],
 ) -> Iterator[Attempt]:
-    """Ever better points, from a feasible `x`. The core takes `x - origin`.
+    """Ever better points, from a feasible `x`. The program takes `x - origin`.
 
     The solver meets the constraints only to its tolerance; `repair` finds a feasible point nearby.
     """
-    slope = np.asarray(core.slope)
-    tables = [Table.at(terms, x - origin) for terms in core.terms]
-    effects = np.abs(slope) + sum(_typical(t.slopes).sum(0) for t in tables)
+    dim, output = len(x), program.output.matrix.toarray()[0]
+    _, locals_ = _at(program, x - origin)
+    effects, spread = np.abs(output[:dim]), 0.0
+    for local in locals_:
+        slopes = local.stage.matrix[:, :dim].toarray().reshape(*local.heights.shape, dim)
+        effects = effects + local.slope * _typical(slopes).sum(0)
+        spread += local.slope * _typical(local.depths).sum()
     units = 1 / np.where(effects > 0, effects, effects.max() or 1)
-    warmth = sum(float(table.temperatures.sum()) for table in tables)
-    spread = warmth + sum(_typical(table.depths).sum() for table in tables)
-    gain = spread / len(x) or 1.0
+    warmth = sum(float(stage.temperatures.sum()) for stage in program.stages)
+    scale = (warmth + spread) / dim or 1.0
     for settings in 2 * _SETTINGS:
         step, duals, multipliers, is_endless = _solve(
-            slope, tables, region, x, units, gain, settings
+            program, locals_, region, x, units, scale, settings
         )
         x = moved(x, step, 1e-9 * np.abs(step / units).max() * units, origin, region)
         x = x if (repaired := repair(x)) is None else repaired
-        tables, slacks = [Table.at(terms, x - origin) for terms in core.terms], region.room(x)
-        curved, gaps = sum(table.value() for table in tables), []
+        (value, locals_), slacks, gaps = _at(program, x - origin), region.room(x), []
         for noise in _NOISE, 0:
-            used = [t.below(p * (np.abs(p) > noise)) for t, p in zip(tables, duals, strict=True)]
-            pulls = multipliers * (np.abs(multipliers) * _lengths(region, units) > noise)
-            residual = slope + region.matrix.T @ pulls
-            sizes, size = np.abs(slope), np.abs(slope) @ np.abs(x - origin)
-            for table, (p, _) in zip(tables, used, strict=True):
-                residual = residual + np.einsum("gp,gpd->d", p, table.slopes)
-                sizes = sizes + np.einsum("gp,gpd->d", np.abs(p), np.abs(table.slopes))
-                size += np.abs(p * table.heights).sum()
-            slackness = curved - sum(height for _, height in used) + np.abs(pulls) @ np.abs(slacks)
-            sizes = sizes + abs(region.matrix.T) @ np.abs(pulls)
+            plane = _plane_below(output, locals_, [p * (np.abs(p) > noise) for p in duals], dim)
+            used = multipliers * (np.abs(multipliers) * _lengths(region, units) > noise)
+            slackness = plane.gap + np.abs(used) @ np.abs(slacks)
+            sizes = plane.slope_sizes + abs(region.matrix.T) @ np.abs(used)
+            residual = plane.slope + region.matrix.T @ used
             gaps.append(slackness + region.fall(x, residual, sizes, _TOLERANCE))
+        size = plane.size + np.abs(output[:dim]) @ np.abs(x - origin)
         tolerance = _TOLERANCE * (size + 0.01 * warmth) + 16 * EPSILON * sizes @ np.abs(x)
-        value = float(slope @ (x - origin) + np.asarray(core.intercept) + curved)
         yield Attempt(x, value, min(gaps) if region.holds(x) else np.inf, tolerance, is_endless)
 
         units = np.divide(1, sizes, out=units, where=sizes > 0)
-        gain = max(10 * slackness, 1e3 * tolerance) or gain
+        scale = max(10 * slackness, 1e3 * tolerance) or scale
+
+
+def _at(program: Program, step: Floats) -> tuple[float, list[_Local]]:
+    values, locals_ = variables(program.stages, step), []
+    for stage in program.stages:
+        heights = stage.heights(values)
+        depths = heights - stage.is_maximum * heights.max(1, keepdims=True)
+        locals_.append(_Local(stage, heights, depths))
+    return (program.output.matrix @ values + program.output.constants).item(), locals_
+
+
+def _plane_below(output: Floats, locals_: list[_Local], duals: list[Floats], dim: int) -> _Plane:
+    slope, sizes, gap, size = output.copy(), np.abs(output), 0.0, 0.0
+    for (stage, heights, _), dual in zip(locals_[::-1], duals[::-1], strict=True):
+        known = stage.matrix.shape[1]
+        weights = slope[known : known + stage.runs, None]
+        p, costs = stage.conjugate(dual / np.where(weights > 0, weights, 1))
+        gap += weights[:, 0] @ (stage.values(heights) - (p * heights).sum(1) + costs)
+        size += np.abs(weights * p * heights).sum()
+        slope[:known] += stage.matrix.T @ (weights * p).ravel()
+        sizes[:known] += abs(stage.matrix.T) @ np.abs(weights * p).ravel()
+    return _Plane(slope[:dim], gap, sizes[:dim], size)
 
 
 def _typical(planes: Floats) -> Floats:
@@ -129,12 +135,12 @@ def _lengths(region: Region, units: Floats) -> Floats:
 
 
 def _solve(
-    slope: Floats,
-    tables: list[Table],
+    program: Program,
+    locals_: list[_Local],
     region: Region,
     x: Floats,
     units: Floats,
-    gain: float,
+    scale: float,
     settings: dict[str, Any],
 ) -> tuple[Floats, list[Floats], Floats, bool]:
     """The step, each plane's and each row's multiplier, and whether the solver found no minimum."""
@@ -143,37 +149,33 @@ def _solve(
     lengths = _lengths(region, units)
     rows = sparse.diags_array(1 / lengths) @ region.matrix @ sparse.diags_array(units)
     distances = region.room(x) / lengths
-    # A very steep plane in a pool is a wall, which a flatter one in the same place serves as.
-    steepness = [np.maximum(t.is_pool * np.abs(t.slopes) @ units, 1) for t in tables]
-    shrinks = [np.minimum(1, _STEEPEST / rates) for rates in steepness]
-    aways = [
-        t.is_pool * (-t.depths - _FADED * t.temperatures[:, None]) / rates
-        for t, rates in zip(tables, steepness, strict=True)
-    ]
+    # A very steep plane in a maximum acts as a constraint, as would a flatter one in its place.
+    shrinks, aways = [], []
+    for stage, _, depths in locals_:
+        rates = (abs(stage.matrix[:, : len(x)]) @ units).reshape(depths.shape)
+        rates = np.maximum(stage.is_maximum * rates, 1)
+        shrinks.append(np.minimum(1, _STEEPEST / rates))
+        aways.append(stage.is_maximum * (-depths - _FADED * stage.temperatures[:, None]) / rates)
     everything = np.concatenate([distances, *(away.ravel() for away in aways)])
-    unit: float | None = gain
+    unit: float | None = scale
     while unit is not None:
-        step, gain = cp.Variable(len(x)), unit
-        objective, links = (slope * units) @ step, []
-        factors = [
-            shrink * (away <= NEAR * gain) for shrink, away in zip(shrinks, aways, strict=True)
-        ]
-        for table, factor in zip(tables, factors, strict=True):
-            slopes = (factor[..., None] * table.slopes * units).reshape(-1, len(x))
-            temperatures = table.temperatures / gain
-            unseen = -2 * NEAR - _FADED * temperatures[:, None]
-            depths = np.where(factor > 0, factor * table.depths / gain, unseen)
-            planes = cp.Variable(depths.shape)
-            links.append(slopes @ step + depths.ravel() == cp.vec(planes, order="C"))
-            objective += smooth_terms(table.is_pool, planes, temperatures, np.ones(len(depths)))
-        below = np.flatnonzero((distances <= NEAR * gain) & ~region.is_equal)
+        step, scale = cp.Variable(len(x)), unit
+        changes, links, factors = [cp.multiply(units, step)], [], []
+        for local, shrink, away in zip(locals_, shrinks, aways, strict=True):
+            factor = shrink * (away <= NEAR * scale) * scale ** (1 - 1 / local.stage.degree)
+            change, link = _change_of(local, factor, scale, changes)
+            changes.append(change)
+            links.append(link)
+            factors.append(factor)
+        objective = product(program.output.matrix, changes)[0]
+        below = np.flatnonzero((distances <= NEAR * scale) & ~region.is_equal)
         equal = np.flatnonzero(region.is_equal)
-        limits = [rows[below] @ step <= distances[below] / gain] if len(below) else []
-        limits += [rows[equal] @ step == distances[equal] / gain] if len(equal) else []
+        limits = [rows[below] @ step <= distances[below] / scale] if len(below) else []
+        limits += [rows[equal] @ step == distances[equal] / scale] if len(equal) else []
         # The solver's own verdict does not matter, since its answer is checked.
         with warnings.catch_warnings(action="ignore"), contextlib.suppress(cp.SolverError):
             cp.Problem(cp.Minimize(objective), links + limits).solve(cp.CLARABEL, **settings)
-        unit = wider(gain, everything)
+        unit = wider(scale, everything)
         if step.value is not None and (unit is None or np.abs(step.value).max() <= NEAR / 2):
             multipliers = np.zeros(len(distances))
             if limits:
@@ -182,5 +184,21 @@ def _solve(
                 factor * link.dual_value.reshape(factor.shape)
                 for link, factor in zip(links, factors, strict=True)
             ]
-            return gain * units * step.value, duals, multipliers / lengths, False
+            return scale * units * step.value, duals, multipliers / lengths, False
     return 0 * x, [0 * away for away in aways], 0 * distances, True
+
+
+def _change_of(local: _Local, factor: Floats, scale: float, earlier: list[Any]) -> tuple[Any, Any]:
+    """How a stage's values change, in units of `scale`, and the constraint on its heights."""
+    import cvxpy as cp
+
+    stage, temperatures = local.stage, local.stage.temperatures / scale
+    unseen = -2 * NEAR - _FADED * temperatures[:, None]
+    depths = np.where(factor > 0, factor * local.depths / scale, unseen)
+    moved_to = product(sparse.diags_array(factor.ravel()) @ stage.matrix, earlier) + depths.ravel()
+    heights = cp.Variable(depths.shape)
+    flat = cp.vec(heights, order="C")
+    # Only maxima take heights that are not affine, and they never gain from higher ones.
+    link = moved_to == flat if moved_to.is_affine() else moved_to <= flat
+    after = stage.expression(heights, temperatures, np.ones(stage.runs))
+    return after - stage.values(local.depths) / scale, link

@@ -5,7 +5,7 @@ the last point, in units fitted to the rows that the last multipliers used and t
 """
 
 from collections.abc import Iterator
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 from scipy import sparse
@@ -13,7 +13,8 @@ from scipy.optimize import linprog
 
 from cnfjax.arrays import Floats
 from cnfjax.interop.optimum.region import EPSILON, NEAR, Attempt, Region, moved, wider
-from cnfjax.models import CNF, Core, partitions
+from cnfjax.interop.program import Program, padded, variables
+from cnfjax.interop.stages import Maxima, Stage
 
 # The gap, as a share of the value, that the first rounds aim for, and that later ones accept.
 _GAPS = (1e-13,) * 2 + (1e-9,) * 14
@@ -25,42 +26,15 @@ _OPTIONS = {
 }
 
 
-class Maxima(NamedTuple):
-    """New variables: the maximum in each of `runs` parts of `matrix @ earlier + constants`."""
-
-    matrix: Any
-    constants: Floats
-    runs: int
-
-
-def maxima_of(core: Core) -> list[Maxima]:
-    """The variables after the input, of which the last is the core's value."""
-    slopes, intercepts = np.asarray(core.slopes), np.asarray(core.intercepts)  # type: ignore[attr-defined]
-    if not isinstance(core, CNF):
-        return [Maxima(sparse.csr_array(slopes), intercepts, 1)]
-    basis = sparse.eye_array(slopes.shape[1]) if core.basis is None else np.asarray(core.basis)
-    hidden, constants, stages = sparse.csr_array(slopes @ basis), intercepts, []
-    for layer in core.layers:
-        if layer.weights is not None:
-            weights = sparse.csr_array(np.asarray(layer.weights))
-            hidden, constants = weights @ hidden, weights @ constants
-        constants, known = constants + np.asarray(layer.biases), hidden.shape[1]
-        if layer.skips is not None:
-            skips = sparse.csr_array(np.asarray(layer.skips) @ basis)
-            hidden = hidden + _padded(skips, known)
-        members = partitions.members(layer.groups, len(constants))
-        factors = np.ones(members.shape)
-        if layer.gates is not None:
-            gates = np.broadcast_to(layer.gates, len(constants))[members]
-            members, factors = np.hstack([members, members]), np.hstack([factors, gates])
-        choices = sparse.csr_array(sparse.diags_array(factors.ravel()) @ hidden[members.ravel()])
-        stages.append(Maxima(choices, (factors * constants[members]).ravel(), len(members)))
-        hidden = sparse.eye_array(len(members), known + len(members), k=known, format="csr")
-        constants = np.zeros(len(members))
-    return stages
+def stages_of(program: Program) -> list[Stage]:
+    """Maxima, of which the last is the value."""
+    matrix, constants = program.output
+    if program.stages and matrix.nnz == 1 and matrix[0, -1] == 1 and not constants.any():
+        return program.stages
+    return [*program.stages, Maxima(matrix, constants, np.zeros(1))]
 
 
-def attempts(stages: list[Maxima], origin: Floats, region: Region, x: Floats) -> Iterator[Attempt]:
+def attempts(stages: list[Stage], origin: Floats, region: Region, x: Floats) -> Iterator[Attempt]:
     """Ever better points, from a feasible `x`. The stages take `x - origin`."""
     matrix, dim = _rows(stages, region), len(x)
     magnitudes, planes = abs(matrix), matrix.shape[0] - len(region.limits)
@@ -71,7 +45,7 @@ def attempts(stages: list[Maxima], origin: Floats, region: Region, x: Floats) ->
 
     def measure(x: Floats) -> tuple[float, Floats, Floats]:
         """The value, each row's slack, and how far rounding can move that."""
-        values = _lifted(stages, x - origin)
+        values = variables(stages, x - origin)
         slacks, sizes = region.room(x), region.slacks(x)[1]
         terms = magnitudes @ (np.abs(values) + np.pad(np.abs(x), (0, len(values) - dim)))
         depths = -(matrix @ values)[:planes] - constants
@@ -81,11 +55,11 @@ def attempts(stages: list[Maxima], origin: Floats, region: Region, x: Floats) ->
     value, slacks, errors = measure(x)
     units, margins = _first_units(stages), 0 * slacks
     depths = slacks[:planes][slacks[:planes] > errors[:planes]]
-    gain = min(np.median(depths) if len(depths) else np.inf, abs(value) or 1.0)
-    start, blurred = (x, slacks), None
+    scale = min(np.median(depths) if len(depths) else np.inf, abs(value) or 1.0)
+    start, doubtful = (x, slacks), None
     for share in _GAPS:
         room = slacks - margins
-        step, multipliers, is_endless = _solve(matrix, room, is_equal, units, gain)
+        step, multipliers, is_endless = _solve(matrix, room, is_equal, units, scale)
         noise = 1e-13 * np.abs(step / units).max() * units[:dim]
         x = moved(x, step[:dim], noise, origin, region)
         value, slacks, errors = measure(x)
@@ -96,35 +70,33 @@ def attempts(stages: list[Maxima], origin: Floats, region: Region, x: Floats) ->
         gap = slackness + region.fall(x, residual[:dim], sizes[:dim], _STATIONARY)
         if (np.abs(residual) > _STATIONARY * sizes)[dim:].any() or not region.holds(x):
             gap = np.inf
-        blur = float(np.abs(multipliers) @ errors)
-        attempt = Attempt(x, value, gap, share * abs(value) + 8 * blur, is_endless)
+        error = float(np.abs(multipliers) @ errors)
+        attempt = Attempt(x, value, gap, share * abs(value) + 8 * error, is_endless)
 
         units = np.divide(1, sizes, out=units, where=sizes > 0)
-        gain = max(slackness, blur) or gain
+        scale = max(slackness, error) or scale
         # Rounding x must not lift a steep plane over the others.
         margins[:planes] = errors[:planes]
-        if attempt.is_optimal and blurred is not None:
-            yield min(attempt, blurred, key=lambda found: found.value + found.tolerance)
-        elif attempt.is_optimal and blur > 1e-9 * abs(value) > 0:
+        if attempt.is_optimal and doubtful is not None:
+            yield min(attempt, doubtful, key=lambda found: found.value + found.tolerance)
+        elif attempt.is_optimal and error > 1e-9 * abs(value) > 0:
             # In poor units a step can run far along a flat floor. Try again in the fitted ones.
-            (x, slacks), blurred, margins = start, attempt, 0 * margins
+            (x, slacks), doubtful, margins = start, attempt, 0 * margins
         else:
             yield attempt
-    if blurred is not None:
-        yield blurred
+    if doubtful is not None:
+        yield doubtful
 
 
 def _solve(
-    matrix: Any, room: Floats, is_equal: Any, units: Floats, gain: float
+    matrix: Any, room: Floats, is_equal: Any, units: Floats, scale: float
 ) -> tuple[Floats, Floats, bool]:
-    """Minimise the last entry, subject to `matrix @ step <= room`, near `gain * units` in size.
+    """Minimise the last entry, subject to `matrix @ step <= room`, near `scale * units` in size.
 
     Returns the step, the multipliers, and whether the step had to be cut short.
     """
-    rows, entries = (
-        np.repeat(np.arange(len(room)), np.diff(matrix.indptr)),
-        matrix.data * units[matrix.indices],
-    )
+    rows = np.repeat(np.arange(len(room)), np.diff(matrix.indptr))
+    entries = matrix.data * units[matrix.indices]
     largest = np.zeros(len(room))
     np.maximum.at(largest, rows, np.abs(entries))
     largest[largest == 0] = 1
@@ -134,10 +106,10 @@ def _solve(
         (entries / divisors[rows], matrix.indices, matrix.indptr), matrix.shape
     )
     distances = room / largest
-    gain = max(gain, np.where(is_equal, np.abs(distances), -distances).max())
+    scale = max(scale, np.where(is_equal, np.abs(distances), -distances).max())
     cost, limit = np.eye(1, len(units), len(units) - 1)[0], None
     while True:
-        is_near, right = distances <= NEAR * gain, room / divisors / gain
+        is_near, right = distances <= NEAR * scale, room / divisors / scale
         below, equal = is_near & ~is_equal, is_near & is_equal
         found = linprog(
             cost, scaled[below], right[below], scaled[equal], right[equal],
@@ -145,8 +117,8 @@ def _solve(
         )  # fmt: skip
         if found.success and (scaled @ found.x <= right)[~is_near].all():
             break
-        if larger := wider(gain, distances):
-            gain = larger
+        if larger := wider(scale, distances):
+            scale = larger
         elif limit is None:
             limit = NEAR
         else:
@@ -155,7 +127,7 @@ def _solve(
     multipliers = np.zeros(len(room))
     multipliers[below], multipliers[equal] = -found.ineqlin.marginals, -found.eqlin.marginals
     multipliers = _polished(scaled, cost, multipliers, is_equal)
-    return gain * units * found.x, units[-1] * multipliers / divisors, limit is not None
+    return scale * units * found.x, units[-1] * multipliers / divisors, limit is not None
 
 
 def _polished(matrix: Any, cost: Floats, multipliers: Floats, is_equal: Any) -> Floats:
@@ -172,33 +144,23 @@ def _polished(matrix: Any, cost: Floats, multipliers: Floats, is_equal: Any) -> 
     return polished
 
 
-def _rows(stages: list[Maxima], region: Region) -> Any:
+def _rows(stages: list[Stage], region: Region) -> Any:
     """The left sides, over the input and the new variables, of the stages and then the region."""
     width, blocks = stages[-1].matrix.shape[1] + 1, []
-    for matrix, constants, runs in stages:
-        rows = np.arange(len(constants))
-        owners = matrix.shape[1] + rows // (len(rows) // runs)
+    for stage in stages:
+        rows = np.arange(len(stage.constants))
+        owners = stage.matrix.shape[1] + rows // (len(rows) // stage.runs)
         own = sparse.csr_array((np.ones(len(rows)), (rows, owners)), (len(rows), width))
-        blocks.append(_padded(matrix, width) - own)
-    return sparse.vstack([*blocks, _padded(region.matrix, width)], format="csr")
+        blocks.append(padded(stage.matrix, width) - own)
+    return sparse.vstack([*blocks, padded(region.matrix, width)], format="csr")
 
 
-def _padded(matrix: Any, width: int) -> Any:
-    return sparse.csr_array((matrix.data, matrix.indices, matrix.indptr), (matrix.shape[0], width))
-
-
-def _lifted(stages: list[Maxima], values: Floats) -> Floats:
-    for matrix, constants, runs in stages:
-        values = np.append(values, (matrix @ values + constants).reshape(runs, -1).max(1))
-    return values
-
-
-def _first_units(stages: list[Maxima]) -> Floats:
+def _first_units(stages: list[Stage]) -> Floats:
     """For each variable, a change that moves the value by at most about 1."""
     effects = np.eye(1, stages[-1].matrix.shape[1] + 1, stages[-1].matrix.shape[1])[0]
-    for matrix, constants, runs in reversed(stages):
-        known = matrix.shape[1]
-        weights = np.repeat(effects[known : known + runs], len(constants) // runs)
+    for stage in reversed(stages):
+        matrix, (rows, known) = stage.matrix, stage.matrix.shape
+        weights = np.repeat(effects[known : known + stage.runs], rows // stage.runs)
         entries = np.repeat(weights, np.diff(matrix.indptr)) * np.abs(matrix.data)
         np.maximum.at(effects, matrix.indices, entries)
     return 1 / np.where(effects > 0, effects, np.median(effects[effects > 0]))

@@ -51,13 +51,12 @@ class Region(NamedTuple):
         room = self.room(x)
         return bool((room >= 0).all() and not room[self.is_equal].any())
 
-    def directions(self) -> Self:
-        """Those in which it has no end, with entries in [-1, 1]."""
+    def directions(self, *orthogonal: Any) -> Self:
+        """Those in which it has no end, with entries in [-1, 1], and orthogonal to these rows."""
         low, high = np.where(self.low > -np.inf, 0, -1.0), np.where(self.high < np.inf, 0, 1.0)
-        rows = self.is_equal, ~self.is_equal
-        return self.of(
-            low, high, *((self.matrix[r], np.zeros(r.sum()), r is self.is_equal) for r in rows)
-        )
+        equal = sparse.vstack([self.matrix[self.is_equal], *orthogonal])
+        rows = (equal, True), (self.matrix[~self.is_equal], False)
+        return self.of(low, high, *((a, np.zeros(a.shape[0]), kind) for a, kind in rows))
 
     def fall(self, x: Floats, residual: Floats, sizes: Floats, tolerance: float) -> float:
         """How far `residual . (z - x)` can fall in the box.
@@ -93,8 +92,8 @@ class Attempt(NamedTuple):
 def moved(x: Floats, step: Floats, noise: Floats, origin: Floats, region: Region) -> Floats:
     """`x + step` in the box. Entries within `noise` of a bound, the origin or zero go there."""
     x = x + step
-    for anchor in origin, 0, region.low, region.high:
-        x = np.where(np.abs(x - anchor) <= noise, anchor, x)
+    for place in origin, 0, region.low, region.high:
+        x = np.where(np.abs(x - place) <= noise, place, x)
     return x.clip(region.low, region.high)
 
 

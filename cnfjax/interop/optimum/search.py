@@ -9,35 +9,33 @@ from scipy import sparse
 from cnfjax.arrays import Floats
 from cnfjax.interop.optimum import conic, linear
 from cnfjax.interop.optimum.region import Attempt, Region
-from cnfjax.models import Core
-from cnfjax.models.cores.sum import Sum
-from cnfjax.models.on_host import Parts
+from cnfjax.interop.program import Program, padded
+from cnfjax.interop.stages import Maxima
 
 Status = Literal["optimal", "inaccurate", "infeasible", "unbounded"]
 
 
-def least(parts: Parts, region: Region) -> tuple[Floats | None, float, Status]:
-    """The minimiser of `core(x - origin)` in the region, the minimum, and what was proven."""
-    core, origin = parts.core, parts.origin
+def least(program: Program, origin: Floats, region: Region) -> tuple[Floats | None, float, Status]:
+    """The minimiser of `program(x - origin)` in the region, the minimum, and what was proven."""
     start = feasible_point(region, origin.clip(region.low, region.high))
     if start is None:
         return None, np.inf, "infeasible"
     tried: list[Attempt] = []
-    for attempt in _attempts(core, origin, region, start):
+    for attempt in _attempts(program, origin, region, start):
         if attempt.is_optimal:
             return attempt.x, attempt.value, "optimal"
         is_first = attempt.may_be_unbounded and not any(a.may_be_unbounded for a in tried)
-        if is_first and region.holds(start) and _falls_forever(parts, region):
+        if is_first and region.holds(start) and _falls_forever(program, region):
             return None, -np.inf, "unbounded"
         tried.append(attempt)
     best = min(tried, key=lambda attempt: (not region.holds(attempt.x), attempt.value))
     return best.x, best.value, "inaccurate"
 
 
-def _attempts(core: Core, origin: Floats, region: Region, x: Floats) -> Iterator[Attempt]:
-    if isinstance(core, Sum):
-        return conic.attempts(core, origin, region, x, lambda x: feasible_point(region, x))
-    return linear.attempts(linear.maxima_of(core), origin, region, x)
+def _attempts(program: Program, origin: Floats, region: Region, x: Floats) -> Iterator[Attempt]:
+    if program.is_linear:
+        return linear.attempts(linear.stages_of(program), origin, region, x)
+    return conic.attempts(program, origin, region, x, lambda x: feasible_point(region, x))
 
 
 def feasible_point(region: Region, x: Floats) -> Floats | None:
@@ -61,27 +59,28 @@ def feasible_point(region: Region, x: Floats) -> Floats | None:
     return (x + step).clip(region.low, region.high)
 
 
-def _violations(region: Region, centre: Floats, step: Floats, leeway: float) -> Iterator[Attempt]:
+def _violations(region: Region, centre: Floats, step: Floats, share: float) -> Iterator[Attempt]:
     """Minimise the largest violation at `centre + step`, beyond this share of a row's terms."""
     (slacks, sizes), equal = region.slacks(centre), region.is_equal
     rows = sparse.vstack(
         [region.matrix, -region.matrix[equal], 0 * region.matrix[:1]], format="csr"
     )
-    heights = np.hstack([-slacks - leeway * sizes, (slacks - leeway * sizes)[equal], 0])
+    heights = np.hstack([-slacks - share * sizes, (slacks - share * sizes)[equal], 0])
     lengths = abs(rows).sum(1)
     lengths[lengths == 0] = 1
-    planes = linear.Maxima(
-        sparse.csr_array(sparse.diags_array(1 / lengths) @ rows), heights / lengths, 1
+    planes = Maxima(
+        sparse.csr_array(sparse.diags_array(1 / lengths) @ rows), heights / lengths, np.zeros(1)
     )
     box = Region.of(region.low - centre, region.high - centre)
     return linear.attempts([planes], 0 * step, box, step)
 
 
-def _falls_forever(parts: Parts, region: Region) -> bool:
+def _falls_forever(program: Program, region: Region) -> bool:
     """Whether the recession function is negative in a direction that stays in the region."""
-    recession = parts.changed(lambda slopes: slopes, gain=0.0).core
-    directions, zero = region.directions(), 0 * parts.origin
-    for attempt in _attempts(recession, zero, directions, zero):
+    zero = np.zeros_like(region.low)
+    squared = [padded(stage.matrix, len(zero)) for stage in program.stages if stage.degree > 1]
+    directions = region.directions(*squared)
+    for attempt in _attempts(program.recession(), zero, directions, zero):
         if attempt.value < -attempt.tolerance and directions.holds(attempt.x):
             return True
         if attempt.is_optimal:

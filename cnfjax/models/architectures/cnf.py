@@ -1,8 +1,7 @@
 """A start for training a CNF."""
 
-import functools
-import math
 from collections.abc import Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import jax
@@ -10,9 +9,11 @@ import jax.numpy as jnp
 from jax import Array
 
 from cnfjax.arguments import positive_integer
+from cnfjax.models.architectures.base import Architecture, Direct, Normal, Unconstrained, draw
 from cnfjax.models.cores.cnf import CNF, Layer
-from cnfjax.models.params import Params, unconstrain
+from cnfjax.models.params import Params
 from cnfjax.models.partitions import Groups, group_count, read_groups, unit_count
+from cnfjax.models.values import Values
 from cnfjax.numerics import contract
 
 _PROBES = 64
@@ -75,46 +76,43 @@ def init(
                 f"groups of hidden layer {index} must have {width} parts, as in widths."
             )
         layers.append((units, entry))
-    return _draw(key, dim, planes, rank, tuple(layers), bool(skips), bool(shared_gates))
+    architecture = Layered(planes, rank, tuple(layers), bool(skips), bool(shared_gates))
+    return Params(draw(architecture, key, dim))
 
 
-@functools.partial(jax.jit, static_argnums=range(1, 7))
-def _draw(
-    key: Array,
-    dim: int,
-    planes: int,
-    rank: int | None,
-    hidden_layers: tuple[tuple[int, Groups], ...],
-    skips: bool,
-    shared_gates: bool,
-) -> Params:
-    inner, sizes = rank or dim, (*hidden_layers, (1, 1))
-    inputs = [planes, *(group_count(groups, units) for units, groups in hidden_layers)]
-    shapes = [(_PROBES, inner), (rank or 0, dim), (planes, inner), (planes,)]
-    for (units, _), count in zip(sizes, inputs, strict=True):
-        shapes += [(units, count), (units, inner), (units,)]
-    # One draw for everything: each separate one would take longer to compile than the network.
-    counts = [math.prod(shape) for shape in shapes]
-    pieces = jax.lax.split(jax.random.normal(key, (sum(counts),)), counts)
-    normals = (piece.reshape(shape) for piece, shape in zip(pieces, shapes, strict=True))
+@dataclass(frozen=True)
+class Layered(Direct, Architecture):
+    """A CNF. `hidden_layers` has each one's number of units, and their groups."""
 
-    probes, basis = next(normals), next(normals) / dim**0.5
-    slopes, intercepts = next(normals) / inner**0.5, next(normals) / 2
-    hidden, layers = contract("md,bd->mb", slopes, probes) + intercepts[:, None], []
-    for index, (units, groups) in enumerate(sizes):
-        is_first, is_last = index == 0, index == len(hidden_layers)
-        weights = jax.nn.softmax((0.5 if is_last else _UNEVENNESS) * next(normals), axis=1)
-        if is_first:  # independent planes average out, where later units do not
-            weights = weights / jnp.linalg.norm(weights, axis=1, keepdims=True)
-        skip, scatter = next(normals) * (0 if is_last else 0.3 / inner**0.5), next(normals)
-        centring = -contract("ui,i->u", weights, hidden.mean(1))
-        layer = Layer(
-            weights,
-            centring + (0 if is_last else 0.3) * scatter,
-            None if is_last else jnp.full(() if shared_gates else units, _GATE, slopes.dtype),
-            skip if skips and not is_first else None,
-            groups,
-        )
-        hidden = layer._forward(hidden, probes)
-        layers.append(layer)
-    return unconstrain(CNF(slopes, intercepts, tuple(layers), basis if rank else None))
+    planes: int
+    rank: int | None
+    hidden_layers: tuple[tuple[int, Groups], ...]
+    skips: bool
+    shared_gates: bool
+
+    def init(self, normal: Normal, dim: int) -> Unconstrained:
+        inner = self.rank or dim
+        probes = normal((_PROBES, inner)).T
+        basis = normal((self.rank, dim)) / dim**0.5 if self.rank else None
+        slopes = normal((self.planes, inner)) / inner**0.5
+        intercepts = normal((self.planes,)) / 2
+        hidden, layers = Values().affine(slopes, intercepts, probes), []
+        for index, (units, groups) in enumerate([*self.hidden_layers, (1, 1)]):
+            is_first, is_last = index == 0, index == len(self.hidden_layers)
+            logits = (0.5 if is_last else _UNEVENNESS) * normal((units, len(hidden)))
+            weights = jax.nn.softmax(logits, axis=1)
+            if is_first:  # independent planes average out, where later units do not
+                weights = weights / jnp.linalg.norm(weights, axis=1, keepdims=True)
+            skips = normal((units, inner)) * (0 if is_last else 0.3 / inner**0.5)
+            scatter = normal((units,)) * (0 if is_last else 0.3)
+            gates = jnp.full(() if self.shared_gates else units, _GATE, slopes.dtype)
+            layer = Layer(
+                weights,
+                scatter - contract("ui,i->u", weights, hidden.mean(1)),
+                None if is_last else gates,
+                skips if self.skips and not is_first else None,
+                groups,
+            )
+            hidden = layer.lower(Values(), hidden, probes)
+            layers.append(layer)
+        return Unconstrained.of(CNF(slopes, intercepts, tuple(layers), basis))

@@ -1,6 +1,5 @@
-"""The convex neural functional of Definition 2.2."""
+"""The paper's convex neural functional (Definition 2.2): an input-convex network with maxout."""
 
-import dataclasses
 import math
 from typing import Any, Self
 
@@ -9,17 +8,22 @@ import jax.numpy as jnp
 from jax import Array
 
 from cnfjax.models import partitions
-from cnfjax.models.base import ArrayMap, Change, Core, Maximum
+from cnfjax.models.affine_map import AffineMap
+from cnfjax.models.constraints import NONNEGATIVE, UNIT_INTERVAL, replace
+from cnfjax.models.core import Core
+from cnfjax.models.cores.sum import join_planes
+from cnfjax.models.frame import add
 from cnfjax.models.lipschitz.enclosures import Enclosures
-from cnfjax.models.lipschitz.slope_sets import SlopeSet
+from cnfjax.models.lipschitz.slope_sets import SlopeSet, spectral_norm
+from cnfjax.models.ops import Ops, T
 from cnfjax.models.partitions import Groups
-from cnfjax.numerics import contract, flatten, in_batches, lengths, underflow
+from cnfjax.numerics import contract, flatten, lengths, namespace, underflow
 
 _MAX_SHAPE_ENTRIES = 2**25
 
 
 class Layer(eqx.Module):
-    """`h -> pool(PReLU(weights @ h + biases + skips @ x))`.
+    """A layer of a `CNF`: the maximum over each group of `PReLU(weights @ h + biases + skips @ x)`.
 
     Attributes:
         weights: Not negative, shaped (units, inputs); `None` for the identity.
@@ -29,21 +33,20 @@ class Layer(eqx.Module):
         groups: The size of runs of units to take maxima over, or a partition of the units.
     """
 
-    weights: Array | None
+    weights: Array | None = eqx.field(metadata=NONNEGATIVE)
     biases: Array
-    gates: Array | None = None
+    gates: Array | None = eqx.field(metadata=UNIT_INTERVAL, default=None)
     skips: Array | None = None
     groups: Groups = eqx.field(default=1, static=True)
 
-    def _forward(self, hidden: Array, x: Array) -> Array:
-        units = hidden if self.weights is None else contract("ui,ib->ub", self.weights, hidden)
-        units = units + self.biases[:, None]
+    def lower(self, ops: Ops[T], hidden: T, x: T) -> T:
+        units = ops.affine(self.weights, self.biases, hidden)
         if self.skips is not None:
-            units = units + contract("ud,bd->ub", self.skips, x)
-        if self.gates is not None:
-            # relu(u) - gate * relu(-u) would have slope 0 at 0, which is no subgradient.
-            units = jnp.where(units > 0, units, self.gates.reshape(-1, 1) * units)
-        return partitions.group_max(units, self.groups)
+            units = ops.add(units, ops.affine(self.skips, None, x))
+        return ops.group_max(units, self.groups, self.gates)
+
+    def check(self) -> None:
+        partitions.read_groups([self.groups], 1)
 
 
 class CNF(Core):
@@ -65,10 +68,12 @@ class CNF(Core):
     basis: Array | None = None
 
     @classmethod
-    def _of_maximum(cls, slopes: Array, intercepts: Array, dtype: Any) -> Self:
+    def of_maximum(cls, slopes: Array, intercepts: Array) -> Self:
         """Theorem 3.3's network for the maximum of these planes."""
-        maximum = Layer(None, jnp.zeros(len(slopes), dtype), groups=len(slopes))
-        output = Layer(jnp.ones((1, 1), dtype), jnp.zeros(1, dtype))
+        xp = namespace(slopes)
+        dtype = xp.result_type(slopes.dtype, 1.0)
+        maximum = Layer(None, xp.zeros(len(slopes), dtype), groups=len(slopes))
+        output = Layer(xp.ones((1, 1), dtype), xp.zeros(1, dtype))
         return cls(slopes, intercepts, (maximum, output))
 
     @property
@@ -83,75 +88,64 @@ class CNF(Core):
     def element_shape(self) -> tuple[int, ...]:
         return (self.slopes if self.basis is None else self.basis).shape[1:]
 
-    def _evaluate(self, x: Array, maximum: Maximum) -> Array:
-        if self.basis is not None:
-            x = contract("...d,rd->...r", x, self.basis)
-        first, is_maximum = self.layers[0], self._starts_with_maximum
-        layers = self.layers[1:] if is_maximum else self.layers
+    @property
+    def width(self) -> int:
+        sizes = [len(layer.biases) for layer in self.layers]
+        return max(sizes[1:] if self._starts_with_maximum else [len(self.slopes), *sizes])
 
-        def forward(rows: Array) -> Array:
-            if is_maximum:
-                table = flatten(self.slopes), self.intercepts + first.biases
-                hidden = maximum(rows, *table)[None]
-            else:
-                hidden = contract("md,bd->mb", flatten(self.slopes), rows)
-                hidden = hidden + self.intercepts[:, None]
-            for layer in layers:
-                hidden = layer._forward(hidden, rows)
-            return hidden[0]
-
-        widest = max(len(layer.biases) for layer in layers)
-        return in_batches(forward, x, widest if is_maximum else max(widest, len(self.slopes)))
+    def lower(self, ops: Ops[T], x: T) -> T:
+        x = x if self.basis is None else ops.affine(self.basis, None, x)
+        slopes, layers = flatten(self.slopes), list(self.layers)
+        if self._starts_with_maximum:
+            hidden = ops.max_affine(slopes, self.intercepts + layers.pop(0).biases, x)
+        else:
+            hidden = ops.affine(slopes, self.intercepts, x)
+        for layer in layers:
+            hidden = layer.lower(ops, hidden, x)
+        return hidden
 
     def _in_full(self, slopes: Array) -> Array:
         slopes = flatten(slopes)
         return slopes if self.basis is None else contract("ur,rd->ud", slopes, self.basis)
 
-    def _planes(self) -> tuple[Array, Array]:
-        return self._in_full(self.slopes), self.intercepts
+    def planes(self) -> tuple[Array, Array]:
+        skips = [(layer.skips, layer.biases) for layer in self.layers if layer.skips is not None]
+        slopes, intercepts = join_planes([(flatten(self.slopes), self.intercepts), *skips])
+        return self._in_full(slopes), intercepts
 
-    def _changed(self, change: Change) -> Self:
+    def precompose(self, change: AffineMap) -> Self:
         if self.basis is not None:
-            # The basis takes the change of slopes, and passes the shift on in its coordinates.
+            # The basis takes the linear part, and passes the shift on in its coordinates.
             shift = None if change.shift is None else contract("rd,d->r", self.basis, change.shift)
-            inner = dataclasses.replace(self, basis=None)._changed(
-                Change(gain=change.gain, shift=shift)
-            )
-            return dataclasses.replace(inner, basis=change.slopes(self.basis))
+            inner = replace(self, basis=None).precompose(AffineMap(shift=shift, scale=change.scale))
+            return replace(inner, basis=change.transpose(self.basis))
 
         def changed(layer: Layer) -> Layer:
             if layer.skips is None:
-                return dataclasses.replace(layer, biases=change.gain * layer.biases)
-            biases = change.intercepts(layer.biases, layer.skips)
-            return dataclasses.replace(layer, biases=biases, skips=change.slopes(layer.skips))
+                return replace(layer, biases=change.scale * layer.biases)
+            skips, biases = change.planes(layer.skips, layer.biases)
+            return replace(layer, biases=biases, skips=skips)
 
-        slopes = flatten(self.slopes)
-        intercepts = change.intercepts(self.intercepts, slopes)
-        return type(self)(change.slopes(slopes), intercepts, tuple(map(changed, self.layers)))
+        planes = change.planes(flatten(self.slopes), self.intercepts)
+        return type(self)(*planes, tuple(map(changed, self.layers)))
 
-    def _raised(self, amount: float) -> Self:
-        return eqx.tree_at(lambda net: net.layers[-1].biases, self, replace_fn=lambda b: b + amount)
+    def add_affine(self, slope: Array | None, constant: Any = 0.0) -> Self:
+        if slope is not None and self.basis is not None:
+            full = replace(self, basis=None).precompose(AffineMap(self._in_full))
+            return full.add_affine(slope, constant)
+        *hidden, output = self.layers
+        skips = add(output.skips, None if slope is None else slope[None])
+        output = replace(output, biases=output.biases + constant, skips=skips)
+        return replace(self, slopes=flatten(self.slopes), layers=(*hidden, output))
 
-    def _tilted(self, slope: Array) -> Self:
-        *hidden, output = (
-            layer
-            if layer.skips is None
-            else dataclasses.replace(layer, skips=self._in_full(layer.skips))
-            for layer in self.layers
-        )
-        skips = slope[None] if output.skips is None else output.skips + slope[None]
-        return type(self)(*self._planes(), (*hidden, dataclasses.replace(output, skips=skips)))
-
-    def _map_constrained(self, positive: ArrayMap, gate: ArrayMap) -> Self:
-        layers = tuple(
-            dataclasses.replace(
-                layer,
-                weights=None if layer.weights is None else positive(layer.weights),
-                gates=None if layer.gates is None else gate(layer.gates),
-            )
-            for layer in self.layers
-        )
-        return dataclasses.replace(self, layers=layers)
+    def product_bound(self) -> Array:
+        bound = spectral_norm(self._in_full(self.slopes))
+        for layer in self.layers:
+            if layer.weights is not None:
+                bound = bound * spectral_norm(layer.weights)
+            if layer.skips is not None:
+                bound = bound + spectral_norm(self._in_full(layer.skips))
+        return bound + self._underflow()
 
     def _underflow(self) -> Array:
         """How much of any slope can be lost where tiny weights, slopes and products are flushed."""
@@ -172,9 +166,9 @@ class CNF(Core):
                 slopes.append(layer.skips)
         return underflow(jnp.vstack(slopes), jnp.minimum(lost, float(jnp.finfo(size.dtype).max)))
 
-    def _slope_set(self, tight: bool) -> SlopeSet:
+    def slope_set(self, tight: bool) -> SlopeSet:
         *hidden, output = self.layers
-        slopes, _ = self._planes()
+        slopes = self._in_full(self.slopes)
         members = [partitions.members(layer.groups, len(layer.biases)) for layer in hidden]
         most = max(len(slopes), *(rows.size for rows in members))
         ellipsoids = tight and most * slopes.shape[1] ** 2 <= _MAX_SHAPE_ENTRIES
@@ -189,7 +183,7 @@ class CNF(Core):
         weights = jnp.ones_like(units.sizes) if output.weights is None else output.weights[0]
         found = units.weighted_sum(weights, operations + len(weights))
         if not tight:
-            # A ball around zero is the better one where a single pool decides, as in a maximum.
+            # A ball around zero is the better one where a single group decides, as in a maximum.
             size, ball = (weights * units.sizes).sum(), lengths(found.centre) + found.radius
             centre = jnp.where(size < ball, 0, found.centre)
             found = found._replace(centre=centre, radius=jnp.where(size < ball, size, found.radius))

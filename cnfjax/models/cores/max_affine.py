@@ -1,6 +1,5 @@
 """The maximum of finitely many planes, and formula (3.1), which builds one from samples."""
 
-import dataclasses
 from typing import Any, Self
 
 import equinox as eqx
@@ -13,10 +12,14 @@ from jax.typing import ArrayLike
 
 from cnfjax.arguments import column_names
 from cnfjax.kernel import Implementation, as_floats, max_affine
-from cnfjax.models.base import Change, Core, Maximum
+from cnfjax.models.affine_map import AffineMap
+from cnfjax.models.constraints import BELOW_INFINITY, replace
+from cnfjax.models.core import Core
 from cnfjax.models.inputs import read_points
 from cnfjax.models.lipschitz.slope_sets import SlopeSet, slope_set
-from cnfjax.numerics import flatten, lengths, norm_rounding, underflow
+from cnfjax.models.ops import Ops, T
+from cnfjax.models.values import DENSE, Search
+from cnfjax.numerics import flatten, lengths, namespace, norm_rounding, underflow
 
 
 def _as_array(numbers: Any) -> Array:
@@ -37,39 +40,53 @@ class MaxAffine(Core):
     """
 
     slopes: Array = eqx.field(converter=_as_array)
-    intercepts: Array = eqx.field(converter=_as_array)
+    intercepts: Array = eqx.field(metadata=BELOW_INFINITY, converter=_as_array)
 
     @property
     def element_shape(self) -> tuple[int, ...]:
         return self.slopes.shape[1:]
 
     @property
-    def _is_table(self) -> bool:
+    def width(self) -> int:
+        return self.slopes.size // len(self.slopes)
+
+    @property
+    def is_one_table(self) -> bool:
         return True
 
-    def _evaluate(self, x: Array, maximum: Maximum) -> Array:
-        return maximum(x, flatten(self.slopes), self.intercepts)
+    def lower(self, ops: Ops[T], x: T) -> T:
+        return ops.max_affine(flatten(self.slopes), self.intercepts, x)
 
-    def _planes(self) -> tuple[Array, Array]:
-        return jnp.where(
-            self.intercepts[:, None] == -jnp.inf, 0, flatten(self.slopes)
-        ), self.intercepts
+    def evaluate(self, x: Array, search: Search = DENSE) -> Array:
+        """In one call, since the kernel bounds its own memory."""
+        return search(x, flatten(self.slopes), self.intercepts)
 
-    def _changed(self, change: Change) -> Self:
-        slopes, is_off = flatten(self.slopes), self.intercepts == -jnp.inf
-        intercepts = change.intercepts(jnp.where(is_off, 0, self.intercepts), slopes)
-        return dataclasses.replace(
-            self, slopes=change.slopes(slopes), intercepts=jnp.where(is_off, -jnp.inf, intercepts)
+    def planes(self) -> tuple[Array, Array]:
+        """Those that are switched off have a slope of zero."""
+        is_off, xp = self.intercepts[:, None] == -np.inf, namespace(self.slopes, self.intercepts)
+        return xp.where(is_off, 0, flatten(self.slopes)), self.intercepts
+
+    def precompose(self, change: AffineMap) -> Self:
+        is_off = self.intercepts == -np.inf
+        finite = namespace(is_off).where(is_off, 0, self.intercepts)
+        slopes, intercepts = change.planes(flatten(self.slopes), finite)
+        intercepts = namespace(is_off, intercepts).where(is_off, -np.inf, intercepts)
+        return replace(self, slopes=slopes, intercepts=intercepts)
+
+    def add_affine(self, slope: Array | None, constant: Any = 0.0) -> Self:
+        slopes = flatten(self.slopes) if slope is None else flatten(self.slopes) + slope[None]
+        return replace(self, slopes=slopes, intercepts=self.intercepts + constant)
+
+    def slope_set(self, tight: bool) -> SlopeSet:
+        radius = self.lipschitz_bound()
+        return slope_set(
+            jnp.zeros_like(self.slopes[0]).ravel(), None, radius, jnp.zeros_like(radius)
         )
 
-    def _raised(self, amount: float) -> Self:
-        return dataclasses.replace(self, intercepts=self.intercepts + amount)
-
-    def _slope_set(self, tight: bool) -> SlopeSet:
-        slopes, _ = self._planes()
+    def lipschitz_bound(self) -> Array:
+        slopes, _ = self.planes()
         radius = lengths(slopes).max() * (1 + norm_rounding(slopes.shape[1], slopes.dtype))
-        radius = radius + underflow(slopes, 2 * slopes.shape[1] ** 0.5)
-        return slope_set(jnp.zeros_like(slopes[0]), None, radius, 0 * radius)
+        return radius + underflow(slopes, 2 * slopes.shape[1] ** 0.5)
 
 
 def from_directions(

@@ -11,8 +11,8 @@ from jax.typing import ArrayLike
 from scipy import sparse
 
 from cnfjax.kernel import as_floats
-from cnfjax.models.base import Maximum
 from cnfjax.models.cores.max_affine import MaxAffine, read_formula
+from cnfjax.models.values import DENSE, Search
 from cnfjax.numerics import contract, flatten, in_batches
 
 # max(a, b) = relu(a - b) + relu(b) - relu(-b), and a = relu(a) - relu(-a) for an odd one out.
@@ -99,10 +99,10 @@ class ReluMLP(MaxAffine):
     minimum: ExtremumMLP
 
     @property
-    def _is_table(self) -> bool:
+    def is_one_table(self) -> bool:
         return False
 
-    def _evaluate(self, x: Array, maximum: Maximum) -> Array:
+    def evaluate(self, x: Array, search: Search = DENSE) -> Array:
         def forward(rows: Array) -> Array:
             planes = contract("bd,md->bm", rows, flatten(self.slopes)) + self.intercepts[None]
             # Where a ReLU's input is zero, the network's own derivative is no subgradient.

@@ -20,7 +20,7 @@ _MAX_COUPLINGS = 2**26  # N K^2, which is the work of assembling the Newton syst
 
 
 class Solution(NamedTuple):
-    """Feasible fitted and slopes, whose cost is within the share `gap` of the least.
+    """Feasible fitted values and slopes, whose cost is within the share `gap` of the least.
 
     No cost is below `lower`, and one below `floor` counts as that much in a gap.
     """

@@ -14,16 +14,16 @@ _ROUNDS = 12
 
 def lower_bound(residuals: Residuals) -> float:
     problem, state, loss = residuals.problem, residuals.state, residuals.problem.loss
-    # A slope with a ridge gives way to a force. One without would run off, so none may remain.
+    # Without a ridge a slope is free, so the duals on it must sum to zero.
     is_free = problem.ridge == 0
     multipliers = _balanced(state.multipliers, residuals.normals[..., is_free])
     duals = np.einsum("nk,nkr->nr", multipliers, residuals.normals[..., ~is_free])
-    # The loss_duals must cancel the duals on each height. Those with most room change most.
+    # The loss's duals must cancel the others at each point. Those with most slack change most.
     missing = -residuals.on_fitted(multipliers) - problem.by_point(state.loss_duals)
     shares = state.bound_slacks.min(1, initial=1)
     loss_duals = state.loss_duals + shares * (missing / problem.by_point(shares))[problem.owners]
 
-    # Any multiple of a feasible point is feasible while the loss_duals stay within their bounds.
+    # Any multiple of a feasible point is feasible while the loss's duals stay within their bounds.
     linear = (
         problem.weights @ (loss_duals * problem.values) - (multipliers * residuals.limits).sum()
     )

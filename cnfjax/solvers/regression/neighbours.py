@@ -37,7 +37,7 @@ def _along_a_line(places: Floats) -> Indices:
 
 
 def under_all(points: Floats, fitted: Floats, slopes: Floats) -> tuple[Floats, Indices]:
-    """Formula (3.1) at the points: fitted that are exactly convex, and the plane behind each."""
+    """Formula (3.1) at the points: values that are exactly convex, and the plane behind each."""
     zeros = np.zeros(len(points))
     intercepts = np.concatenate([t.min(1) for _, t in _blocks(points, slopes, zeros, fitted)])
     planes = np.concatenate([t.argmin(1) for _, t in _blocks(slopes, points, zeros, -intercepts)])
@@ -103,7 +103,7 @@ def _distances(points: Floats, others: Indices) -> Floats:
 def _blocks(
     points: Floats, slopes: Floats, intercepts: Floats, fitted: Floats
 ) -> Iterator[tuple[Indices, Floats]]:
-    """For a few planes at a time, how far each height lies above each plane."""
+    """For a few planes at a time, how far each fitted value lies above each plane."""
     planes = np.column_stack([-slopes, -intercepts, np.ones(len(slopes))])
     lifted = np.vstack([points.T, np.ones(len(points)), fitted])
     for rows in np.array_split(np.arange(len(slopes)), 1 + len(slopes) ** 2 // _ENTRIES_PER_BLOCK):

@@ -1,7 +1,7 @@
 """The optimality conditions, linearised at an iterate.
 
 Each point's slope meets only that point's constraints, so a small QR eliminates it. What is left is
-one N x N system in the fitted, and its Cholesky factor is most of the cost.
+one N x N system in the fitted values, whose Cholesky factor is most of the cost.
 """
 
 import numpy as np
@@ -15,7 +15,7 @@ _REFINEMENTS = 2
 
 
 class Residuals:
-    """Point i's constraints read `height[j] - height[i] - normal . slope[i] + limit >= 0`."""
+    """Point i's constraints read `fitted[j] - fitted[i] - normal . slope[i] + limit >= 0`."""
 
     def __init__(self, problem: Problem, state: State, neighbours: Indices) -> None:
         self.problem, self.state, self.neighbours = problem, state, neighbours
@@ -56,10 +56,8 @@ class Newton:
 
     def __init__(self, residuals: Residuals, proximal_weight: float) -> None:
         self.residuals, problem, state = residuals, residuals.problem, residuals.state
-        self.proximal_weight, self.roots = (
-            proximal_weight,
-            np.sqrt(state.multipliers / state.slacks),
-        )
+        self.proximal_weight = proximal_weight
+        self.roots = np.sqrt(state.multipliers / state.slacks)
         curvatures = np.tile(problem.ridge + proximal_weight, (len(state.slopes), 1))
         if problem.radii is not None:
             curvatures += state.multipliers[:, -1:] / problem.radii**2
@@ -103,11 +101,9 @@ class Newton:
         residuals, problem, state = self.residuals, self.residuals.problem, self.residuals.state
         primal = residuals.primal.copy()
         primal[:, -1] -= bend
-        pushes, room_pushes = (
-            (aims[0] - state.multipliers * primal) / state.slacks,
-            aims[1] / state.bound_slacks,
-        )
-        pull = (residuals.in_loss_duals + room_pushes @ problem.loss.sides) / self.stiffness
+        dual_steps = (aims[0] - state.multipliers * primal) / state.slacks
+        bound_steps = aims[1] / state.bound_slacks
+        loss_steps = (residuals.in_loss_duals + bound_steps @ problem.loss.sides) / self.stiffness
         tilt = np.einsum(
             "nr,nrs->ns", residuals.in_slopes + self.proximal_weight * state.slopes, self.inverses
         )
@@ -119,7 +115,11 @@ class Newton:
             return -(self.inverses @ within[..., None])[..., 0], remaining
 
         # Later rounds correct the duals, not recompute them: stiff constraints magnify rounding.
-        fitted, slopes, multipliers, loss_duals = 0 * state.fitted, *eliminate(pushes, tilt), pull
+        fitted, slopes, multipliers, loss_duals = (
+            0 * state.fitted,
+            *eliminate(dual_steps, tilt),
+            loss_steps,
+        )
         for _ in range(_REFINEMENTS):
             load = residuals.on_fitted(multipliers) + problem.by_point(loss_duals)
             rise = cho_solve(self.factor, load - residuals.in_fitted, check_finite=False)
@@ -134,5 +134,5 @@ class Newton:
             residuals.changes(fitted, slopes) + primal,
             multipliers,
             bound_slacks,
-            room_pushes - state.bound_duals / state.bound_slacks * bound_slacks,
+            bound_steps - state.bound_duals / state.bound_slacks * bound_slacks,
         )

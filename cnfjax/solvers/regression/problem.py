@@ -1,7 +1,7 @@
 """Convex regression as a convex program, and a point on the way to its solution.
 
-The unknowns are a height and a slope at each distinct point. The plane that they make must stay
-under every other point's height, and the slope must be an allowed one.
+The unknowns are a value and a slope at each distinct point. The plane that they make must stay
+under every other point's value, and the slope must be an allowed one.
 """
 
 from collections.abc import Callable
@@ -14,7 +14,7 @@ from cnfjax.solvers.subgradient import Halfspaces
 
 
 class Loss(NamedTuple):
-    """`e -> max(z e - curvature z^2 / 2)` over the loss_duals `z` in `[low, high]`.
+    """`e -> max(z e - curvature z^2 / 2)` over the duals `z` in `[low, high]`.
 
     With no bounds it is the squared loss; with bounds, Huber's; with no curvature, a quantile's.
     """
@@ -34,7 +34,7 @@ class Loss(NamedTuple):
 
     @property
     def sides(self) -> Floats:
-        """How the room below `high` and that above `low` change with an influence."""
+        """How the slack below `high` and that above `low` change with a dual."""
         return np.array([-1.0, 1.0] if np.isfinite(self.high) else [])
 
 

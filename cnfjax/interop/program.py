@@ -1,0 +1,120 @@
+"""A core as a convex program on the host: sparse affine maps between nonlinear stages."""
+
+import functools
+import operator
+from typing import Any, NamedTuple, Self
+
+import numpy as np
+from scipy import sparse
+
+from cnfjax.arrays import Floats
+from cnfjax.interop.stages import Maxima, Norms, Squares, Stage
+from cnfjax.models import Core, partitions
+from cnfjax.models.ops import Ops
+from cnfjax.models.partitions import Groups
+
+
+class Affine(NamedTuple):
+    """`matrix @ variables + constants`. Later variables, beyond its columns, have no part in it."""
+
+    matrix: Any
+    constants: Floats
+
+
+class Program(NamedTuple):
+    """The variables are the input and then those of each stage. `output` is the core's value."""
+
+    stages: list[Stage]
+    output: Affine
+
+    @classmethod
+    def of(cls, core: Core) -> Self:
+        """From a core with NumPy leaves."""
+        builder = _Builder(int(np.prod(core.element_shape)))
+        output = core.lower(builder, builder.last(builder.size))
+        return cls(builder.stages, Affine(padded(output.matrix, builder.size), output.constants))
+
+    @property
+    def is_linear(self) -> bool:
+        return all(stage.is_maximum and not stage.temperatures.any() for stage in self.stages)
+
+    def recession(self) -> "Program":
+        stages = [stage.recession() for stage in self.stages]
+        return Program(stages, self.output._replace(constants=np.zeros(1)))
+
+
+def variables(stages: list[Stage], x: Floats) -> Floats:
+    for stage in stages:
+        x = np.append(x, stage.values(stage.heights(x)))
+    return x
+
+
+def padded(matrix: Any, width: int) -> Any:
+    return sparse.csr_array((matrix.data, matrix.indices, matrix.indptr), (matrix.shape[0], width))
+
+
+def product(matrix: Any, parts: list[Any]) -> Any:
+    """`matrix @ concatenate(parts)` in CVXPY, which would expand a part again for each mention."""
+    ends = np.cumsum([part.size for part in parts])
+    blocks = [matrix[:, end - part.size : end] for part, end in zip(parts, ends, strict=True)]
+    later = (block @ part for block, part in zip(blocks[1:], parts[1:], strict=True) if block.nnz)
+    return functools.reduce(operator.add, later, blocks[0] @ parts[0])
+
+
+class _Builder(Ops[Affine]):
+    def __init__(self, dim: int) -> None:
+        self.size = dim
+        self.stages: list[Stage] = []
+
+    def last(self, count: int) -> Affine:
+        matrix = sparse.eye_array(count, self.size, k=self.size - count, format="csr")
+        return Affine(matrix, np.zeros(count))
+
+    def affine(self, matrix: Any, constants: Any, h: Affine) -> Affine:
+        if matrix is not None:
+            h = Affine(sparse.csr_array(matrix) @ h.matrix, matrix @ h.constants)
+        return h if constants is None else h._replace(constants=h.constants + constants)
+
+    def add(self, a: Affine, b: Affine) -> Affine:
+        matrix = padded(a.matrix, self.size) + padded(b.matrix, self.size)
+        return Affine(matrix, a.constants + b.constants)
+
+    def concatenate(self, parts: list[Affine]) -> Affine:
+        matrix = sparse.vstack([padded(part.matrix, self.size) for part in parts], format="csr")
+        return Affine(matrix, np.concatenate([part.constants for part in parts]))
+
+    def group_max(self, h: Affine, groups: Groups, gates: Any = None) -> Affine:
+        members = partitions.members(groups, len(h.constants))
+        factors = np.ones(members.shape)
+        if gates is not None:
+            gates = np.broadcast_to(gates, len(h.constants))[members]
+            members, factors = np.hstack([members, members]), np.hstack([factors, gates])
+        entries = factors.ravel(), (np.arange(members.size), members.ravel())
+        h = self.affine(sparse.csr_array(entries, (members.size, len(h.constants))), None, h)
+        return h if members.shape[1] == 1 else self._stage(Maxima, h, np.zeros(len(members)))
+
+    def max_affine(self, slopes: Any, intercepts: Any, h: Affine) -> Affine:
+        is_on = intercepts != -np.inf
+        return self._stage(Maxima, self.affine(slopes[is_on], intercepts[is_on], h), np.zeros(1))
+
+    def logsumexp(self, h: Affine, temperatures: Any, weights: Any) -> Affine:
+        return self._weighted_sum(Maxima, h, temperatures, weights)
+
+    def smooth_norm(self, h: Affine, temperatures: Any, weights: Any) -> Affine:
+        return self._weighted_sum(Norms, h, temperatures, weights)
+
+    def sum_squares(self, h: Affine) -> Affine:
+        return self._stage(Squares, h, np.zeros(1))
+
+    def _weighted_sum(
+        self, kind: type[Stage], h: Affine, temperatures: Floats, weights: Floats
+    ) -> Affine:
+        # With the weights inside, a solver sees each term at the size that it has in the sum.
+        inside = sparse.diags_array(weights.repeat(len(h.constants) // len(weights)))
+        terms = self._stage(kind, self.affine(inside, None, h), weights * temperatures)
+        return self.affine(np.ones((1, len(weights))), None, terms)
+
+    def _stage(self, kind: type[Stage], h: Affine, temperatures: Floats) -> Affine:
+        self.stages.append(kind(padded(h.matrix, self.size), h.constants, temperatures))
+        self.size += len(temperatures)
+        return self.last(len(temperatures))

@@ -1,0 +1,131 @@
+"""The nonlinear steps of a `Program`: their values, their conjugates and their CVXPY forms."""
+
+import abc
+import dataclasses
+from typing import Any, ClassVar
+
+import numpy as np
+from scipy import sparse
+from scipy.special import xlogy
+
+from cnfjax.arrays import Floats
+
+# At this temperature, relative to its planes, a log-sum-exp is their maximum to within rounding.
+_COLD = 1e-9
+
+
+@dataclasses.dataclass(frozen=True)
+class Stage(abc.ABC):
+    """New variables, each a convex function `phi` of one run of `matrix @ earlier + constants`.
+
+    Those runs are the `heights`, shaped (runs, planes). There is a temperature for each.
+    """
+
+    matrix: Any
+    constants: Floats
+    temperatures: Floats
+
+    # Scaling the heights and the temperatures by `s` scales `phi` by `s ** degree`.
+    degree: ClassVar[int] = 1
+    # Whether `phi` rises one for one with a constant added to all the heights.
+    is_maximum: ClassVar[bool] = False
+
+    @property
+    def runs(self) -> int:
+        return len(self.temperatures)
+
+    def heights(self, earlier: Floats) -> Floats:
+        return (self.matrix @ earlier[: self.matrix.shape[1]] + self.constants).reshape(
+            self.runs, -1
+        )
+
+    def recession(self) -> "Stage":
+        """What it becomes far out, in the directions where that is finite."""
+        return type(self)(self.matrix, 0 * self.constants, 0 * self.temperatures)
+
+    @abc.abstractmethod
+    def values(self, heights: Floats) -> Floats: ...
+
+    @abc.abstractmethod
+    def conjugate(self, duals: Floats) -> tuple[Floats, Floats]:
+        """A `p` near `duals` and a cost, with `phi(h) >= p . h - cost` for all `h`."""
+
+    @staticmethod
+    @abc.abstractmethod
+    def expression(heights: Any, temperatures: Floats, sizes: Floats) -> Any:
+        """In CVXPY. `sizes` are about those of the values."""
+
+
+class Maxima(Stage):
+    """`t log mean exp(h / t)`, which at `t = 0` is `max(h)`."""
+
+    is_maximum = True
+
+    def values(self, heights: Floats) -> Floats:
+        top = heights.max(1)
+        if not self.temperatures.any():
+            return top
+        t = np.maximum(self.temperatures, 1e-150)[:, None]
+        shares = np.exp(np.maximum(heights - top[:, None], -800 * t) / t)
+        return top + self.temperatures * np.log(shares.mean(1))
+
+    def conjugate(self, duals: Floats) -> tuple[Floats, Floats]:
+        p = np.maximum(duals, 0)
+        p[p.sum(1) == 0] = 1
+        p = p / p.sum(1, keepdims=True)
+        return p, self.temperatures * xlogy(p, p * p.shape[1]).sum(1)
+
+    @staticmethod
+    def expression(heights: Any, temperatures: Floats, sizes: Floats) -> Any:
+        import cvxpy as cp
+
+        is_warm = temperatures > _COLD * sizes
+        if not is_warm.any():
+            return cp.max(heights, axis=1)
+        t, runs = temperatures[is_warm], sparse.eye_array(len(is_warm), format="csc")
+        divisors = np.broadcast_to(t[:, None], (len(t), heights.shape[1]))
+        sums = cp.log_sum_exp(cp.multiply(1 / divisors, heights[is_warm]), axis=1)
+        warm = runs[:, is_warm] @ cp.multiply(t, sums - np.log(heights.shape[1]))
+        return (
+            warm if is_warm.all() else warm + runs[:, ~is_warm] @ cp.max(heights[~is_warm], axis=1)
+        )
+
+
+class Norms(Stage):
+    """`sqrt(|h|^2 + t^2) - t`."""
+
+    def values(self, heights: Floats) -> Floats:
+        squares, t = np.square(heights).sum(1), np.maximum(self.temperatures, 1e-150)
+        return squares / (np.sqrt(squares + t**2) + t)
+
+    def conjugate(self, duals: Floats) -> tuple[Floats, Floats]:
+        p = duals / np.maximum(1, np.linalg.norm(duals, axis=1, keepdims=True))
+        squares = np.minimum(np.square(p).sum(1), 1)
+        return p, self.temperatures * squares / (1 + np.sqrt(1 - squares))
+
+    @staticmethod
+    def expression(heights: Any, temperatures: Floats, sizes: Floats) -> Any:
+        import cvxpy as cp
+
+        return cp.norm(cp.hstack([heights, temperatures[:, None]]), 2, axis=1) - temperatures
+
+
+class Squares(Stage):
+    """`|h|^2 / 2`, of a single run. Far out it is finite only where `h` stays constant."""
+
+    degree = 2
+
+    def recession(self) -> Stage:
+        return Maxima(0 * self.matrix[:1], np.zeros(1), np.zeros(1))
+
+    def values(self, heights: Floats) -> Floats:
+        return np.square(heights).sum(1) / 2
+
+    def conjugate(self, duals: Floats) -> tuple[Floats, Floats]:
+        return duals, self.values(duals)
+
+    @staticmethod
+    def expression(heights: Any, temperatures: Floats, sizes: Floats) -> Any:
+        import cvxpy as cp
+
+        return cp.vec(cp.sum_squares(heights) / 2, order="C")

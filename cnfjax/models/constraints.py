@@ -1,0 +1,64 @@
+"""The range that each array of a model must lie in, as metadata of its field."""
+
+import copy
+import dataclasses
+import math
+from collections.abc import Callable
+from typing import Any, NamedTuple, TypeVar
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+Tree = TypeVar("Tree")
+
+
+class Constraint(NamedTuple):
+    """Numbers in `[low, high]`, and the maps onto that range from all real numbers and back.
+
+    Of the infinities only `-inf` can be allowed.
+    """
+
+    low: float
+    high: float
+    constrain: Callable[[Array], Array] = lambda raw: raw
+    unconstrain: Callable[[Array], Array] = lambda array: array
+
+
+def _inverse_softplus(positive: Array) -> Array:
+    positive = jnp.maximum(positive, 1e-12)
+    return positive + jnp.log(-jnp.expm1(-positive))
+
+
+def _logit(shares: Array) -> Array:
+    return jax.scipy.special.logit(jnp.clip(shares, 1e-5, 1 - 1e-5))
+
+
+# Each is the `metadata` of a field. A field with none takes any finite numbers.
+BELOW_INFINITY = {"constraint": Constraint(-math.inf, math.inf)}
+NONNEGATIVE = {"constraint": Constraint(0, math.inf, jax.nn.softplus, _inverse_softplus)}
+UNIT_INTERVAL = {"constraint": Constraint(0, 1, jax.nn.sigmoid, _logit)}
+
+
+def map_constrained(function: Callable[[Constraint, Array], Any], tree: Any) -> Any:
+    """Replace each array that has a constraint, at any depth, by `function(constraint, array)`."""
+    if type(tree) is tuple:
+        return tuple(map_constrained(function, item) for item in tree)
+    if not isinstance(tree, eqx.Module):
+        return tree
+    changes = {}
+    for entry in dataclasses.fields(tree):
+        value, constraint = getattr(tree, entry.name), entry.metadata.get("constraint")
+        is_free = constraint is None or value is None
+        changes[entry.name] = (
+            map_constrained(function, value) if is_free else function(constraint, value)  # type: ignore[arg-type]
+        )
+    return replace(tree, **changes)
+
+
+def replace(module: Tree, **changes: Any) -> Tree:
+    """`dataclasses.replace` without the fields' converters, so that NumPy arrays stay such."""
+    changed = copy.copy(module)
+    vars(changed).update(changes)
+    return changed

@@ -1,0 +1,103 @@
+"""The operations on JAX arrays shaped (units, batch): a core's values, and its rates far out."""
+
+import functools
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import jax.numpy as jnp
+from jax import Array, lax
+
+from cnfjax.kernel import max_affine
+from cnfjax.models import partitions
+from cnfjax.models.ops import Ops
+from cnfjax.models.partitions import Groups
+from cnfjax.numerics import contract, lengths
+
+# `max_affine`, with its options chosen.
+Search = Callable[[Array, Array, Array], Array]
+DENSE: Search = functools.partial(max_affine, implementation="dense")
+
+
+@dataclass(frozen=True)
+class Values(Ops[Array]):
+    search: Search = DENSE
+
+    def affine(self, matrix: Array | None, constants: Array | None, h: Array) -> Array:
+        h = h if matrix is None else contract("ui,ib->ub", matrix, h)
+        return h if constants is None else h + constants[:, None]
+
+    def add(self, a: Array, b: Array) -> Array:
+        return a + b
+
+    def concatenate(self, parts: list[Array]) -> Array:
+        return jnp.concatenate(parts)
+
+    def group_max(self, h: Array, groups: Groups, gates: Array | None = None) -> Array:
+        if gates is not None:
+            # relu(h) - gate * relu(-h) would have slope 0 at 0, which is no subgradient.
+            h = jnp.where(h > 0, h, gates.reshape(-1, 1) * h)
+        return partitions.group_max(h, groups)
+
+    def max_affine(self, slopes: Array, intercepts: Array, h: Array) -> Array:
+        return self.search(h.T, slopes, intercepts)[None]
+
+    def logsumexp(self, h: Array, temperatures: Array, weights: Array) -> Array:
+        runs, t = _runs(h, weights), _positive(temperatures)
+        top = lax.stop_gradient(runs.max(1))
+        shares = jnp.exp((runs - top[:, None]) * (1 / t[..., None]))
+        return _weighted_sum(weights, top + t * jnp.log(shares.mean(1)))
+
+    def smooth_norm(self, h: Array, temperatures: Array, weights: Array) -> Array:
+        squares, t = jnp.square(_runs(h, weights)).sum(1), _positive(temperatures)
+        # This form does not cancel where the term is nearly a quadratic.
+        return _weighted_sum(weights, squares / (jnp.sqrt(squares + jnp.square(t)) + t))
+
+    def sum_squares(self, h: Array) -> Array:
+        return jnp.square(h).sum(0, keepdims=True) / 2
+
+
+class Recession(Values):
+    """`lim f(s x) / s` as `s` grows: the core with no constants and no smoothing."""
+
+    def affine(self, matrix: Array | None, constants: Array | None, h: Array) -> Array:
+        return super().affine(matrix, None, h)
+
+    def max_affine(self, slopes: Array, intercepts: Array, h: Array) -> Array:
+        return super().max_affine(slopes, _off_or_zero(intercepts), h)
+
+    def logsumexp(self, h: Array, temperatures: Array, weights: Array) -> Array:
+        return _weighted_sum(weights, _runs(h, weights).max(1))
+
+    def smooth_norm(self, h: Array, temperatures: Array, weights: Array) -> Array:
+        return _weighted_sum(weights, lengths(_runs(h, weights).swapaxes(1, 2)))
+
+    def sum_squares(self, h: Array) -> Array:
+        return jnp.where((h != 0).any(0, keepdims=True), jnp.inf, jnp.zeros_like(h[:1]))
+
+
+class AxisRecession(Recession):
+    """The same at `-e_1, ..., -e_d, e_1, ..., e_d`. The input `None` stands for that batch."""
+
+    def affine(self, matrix: Any, constants: Array | None, h: Array | None) -> Array:
+        return jnp.hstack([-matrix, matrix]) if h is None else super().affine(matrix, None, h)
+
+    def max_affine(self, slopes: Array, intercepts: Array, h: Array | None) -> Array:
+        planes = self.affine(slopes, None, h) + _off_or_zero(intercepts)[:, None]
+        return planes.max(0, keepdims=True)
+
+
+def _runs(h: Array, weights: Array) -> Array:
+    return h.reshape(len(weights), len(h) // len(weights), h.shape[1])
+
+
+def _positive(temperatures: Array) -> Array:
+    return jnp.maximum(temperatures, 2 * float(jnp.finfo(temperatures.dtype).tiny) ** 0.5)[:, None]
+
+
+def _weighted_sum(weights: Array, terms: Array) -> Array:
+    return contract("g,gb->b", weights, terms)[None]
+
+
+def _off_or_zero(intercepts: Array) -> Array:
+    return jnp.where(intercepts == -jnp.inf, intercepts, 0)
