@@ -141,3 +141,14 @@ def for_each_entry(name: str, value: Any, missing: float, element: tuple[int, ..
     if np.isnan(array).any():
         raise ValueError(f"{name} has a NaN in entry {np.argmax(np.isnan(array))}.")
     return np.broadcast_to(array.ravel(), size)
+
+
+def read_monotone(
+    monotone: Any, element: tuple[int, ...], columns: tuple[str, ...] | None = None
+) -> Floats:
+    signs = for_each_entry("monotone", in_column_order("monotone", monotone, columns), 0, element)
+    if not np.isin(signs, (-1, 0, 1)).all():
+        raise ValueError(
+            f"monotone must be +1 (increasing), -1 (decreasing) or 0 (free), not {brief(monotone)}."
+        )
+    return signs

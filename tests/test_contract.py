@@ -12,7 +12,7 @@ from tests.references import assert_convex, scrambled
 pytestmark = pytest.mark.quick_compile
 
 # Each model compiles its own programs, so the quick tier has those that share the least code.
-QUICK = "concave fields", "cold and nested"
+QUICK = "concave fields", "maximum of a sum"
 EVERY_MODEL = pytest.mark.parametrize("name", zoo.MODELS)
 MOSTLY_SLOW = pytest.mark.parametrize(
     "name", [pytest.param(n, marks=() if n in QUICK else pytest.mark.slow) for n in zoo.MODELS]

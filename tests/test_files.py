@@ -2,6 +2,7 @@
 
 import json
 import pickle
+import re
 from pathlib import Path
 
 import equinox as eqx
@@ -10,7 +11,8 @@ import numpy as np
 import pytest
 
 from cnfjax import Functional, MaxAffine, load, save, spaces
-from tests.zoo import EVERYTHING, GRID, specimen, values_of
+from cnfjax.interop import schema
+from tests.zoo import EVERYTHING, GRID, probes, specimen, values_of
 
 pytestmark = pytest.mark.quick_compile
 
@@ -44,7 +46,29 @@ def test_released_names_come_back():
 
 
 def test_each_kind_has_a_released_file():
+    headers = (np.load(file)["header"].item().decode() for file in RELEASED)
+    assert set(re.findall(r'"kind": "(\w+)"', "".join(headers))) == set(schema.KINDS)
     assert {name.replace(" ", "_") for name in EVERYTHING} <= {file.stem for file in RELEASED}
+
+
+@pytest.mark.parametrize("file", RELEASED, ids=lambda p: f"{p.parent.name}-{p.stem}")
+def test_a_file_is_written_in_the_oldest_version_that_holds_it(file, path):
+    save(path, load(file))
+    old, new = (json.loads(np.load(name)["header"].item()) for name in (file, path))
+    assert new == old
+    assert file.parent.name == f"version{new['version']}"
+
+
+@pytest.mark.parametrize("name", ["raw smooth", "raw uneven", "trainable planes", "planes"])
+def test_stacked_models(name, path):
+    one = specimen(name)
+    stacked = jax.tree.map(
+        lambda leaf: np.stack([leaf, 2 * leaf] * 3).reshape(3, 2, *leaf.shape), one
+    )
+    save(path, stacked)
+    evaluate = jax.jit(jax.vmap(jax.vmap(lambda model: model(np.float32(probes(one))))))
+    np.testing.assert_array_equal(evaluate(load(path)), evaluate(stacked))
+    np.testing.assert_allclose(evaluate(load(path))[2, 0], values_of(one), atol=1e-4)
 
 
 def test_float64_is_kept_or_announced(path):

@@ -11,7 +11,7 @@ import cnfjax
 from cnfjax import Functional, MaxAffine, representer, spaces
 from tests.references import network, scrambled, smooth_model
 
-GRID = np.array([0, 0.3, 1])
+GRID, KEY = np.array([0, 0.3, 1]), jax.random.key(0)
 
 
 def _reconstruction(shape, sign=1, **options):
@@ -34,6 +34,10 @@ def _cold():
     return model
 
 
+def _raw_smooth(**options):
+    return cnfjax.init_smooth(KEY, 3, hinges=2, norms=1, logsumexps=0, planes=3, **options)
+
+
 _MODELS = {
     "planes": lambda: MaxAffine(np.float32([1, -2, 9]), np.float32([0, 1, -np.inf])),
     "concave fields": lambda: _reconstruction((2, 3), -1, space=spaces.L2(([0, 1], GRID))),
@@ -50,6 +54,13 @@ _MODELS = {
         _placed(_cold(), spaces.Euclidean(), concave=True), spaces.Weighted([1, 0, 4])
     ),
     "trainable smooth": lambda: cnfjax.to_params(_placed(smooth_model(2), None)),
+    "raw smooth": lambda: _raw_smooth(monotone=[1, 0, -1], lipschitz=2),
+    "strongly convex": lambda: _raw_smooth(strong_convexity=0.5),
+    "raw monotone": lambda: scrambled(cnfjax.init(KEY, 3, widths=(3,), planes=4, monotone=1), 2),
+    "trainable subspace": lambda: cnfjax.to_params(specimen("subspace")),
+    "maximum of a sum": lambda: cnfjax.maximum(
+        specimen("strongly convex") + specimen("network in Gram"), specimen("trainable smooth"), 9
+    ),
 }
 _OTHERS = {
     "space": lambda: spaces.RKHS(representer.Polynomial(3), GRID),
@@ -62,6 +73,7 @@ _OTHERS = {
 MODELS, EVERYTHING = list(_MODELS), [*_MODELS, *_OTHERS]
 CONCAVE = {"concave fields", "smooth in RKHS", "cold and nested"}
 CURVED = {"smooth in RKHS", "cold and nested", "trainable smooth"}
+CURVED |= {"raw smooth", "strongly convex", "maximum of a sum"}
 
 
 @functools.cache

@@ -18,7 +18,7 @@ from cnfjax.certify.sampling import CHORDS_PER_BLOCK, survey
 from cnfjax.kernel import as_floats
 from cnfjax.models import Model
 from cnfjax.spaces import Space
-from cnfjax.spaces.base import read_space
+from cnfjax.spaces.base import batch_shape, read_space
 
 
 class Witness(NamedTuple):
@@ -93,6 +93,7 @@ def audit(
             tolerance = positive_number("tolerance", tolerance, or_zero=True)
         tolerance = jnp.asarray(tolerance, points.dtype)
     if isinstance(f, Model):
+        batch_shape("points", points.shape, f.element_shape, "the model takes")
         space = f.frame.space if space is None else space
         concave = concave or f.frame.concave
     blocks = -(-positive_integer("chords", chords) // CHORDS_PER_BLOCK)

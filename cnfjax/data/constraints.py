@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 from scipy.optimize import lsq_linear
 
-from cnfjax.arguments import brief, for_each_entry, in_column_order, positive_number
+from cnfjax.arguments import brief, for_each_entry, in_column_order, positive_number, read_monotone
 from cnfjax.arrays import Floats
 from cnfjax.numerics import norm_rounding
 from cnfjax.spaces import Euclidean, Space
@@ -179,11 +179,7 @@ def _read_box(
             f"slope_bounds is empty in entry {entry}: from {low[entry]:g} to {high[entry]:g}. "
             "It is (low, high), each one number for all entries or one for each."
         )
-    signs = for_each_entry("monotone", in_column_order("monotone", monotone, columns), 0, element)
-    if not np.isin(signs, (-1, 0, 1)).all():
-        raise ValueError(
-            f"monotone must be +1 (increasing), -1 (decreasing) or 0 (free), not {brief(monotone)}."
-        )
+    signs = read_monotone(monotone, element, columns)
     if (clash := ((signs > 0) & (high < 0)) | ((signs < 0) & (low > 0))).any():
         entry = np.argmax(clash)
         raise ValueError(

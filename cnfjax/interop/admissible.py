@@ -1,5 +1,6 @@
 """Whether a tree that came from outside keeps the promises of its type."""
 
+import contextlib
 import dataclasses
 from typing import Any
 
@@ -11,14 +12,34 @@ from cnfjax.models import Model, apply
 from cnfjax.models.constraints import Constraint
 from cnfjax.models.expansion import Expansion
 
+_MISFITS = AssertionError, AttributeError, IndexError, KeyError, TypeError, ValueError
 
-def check_admissible(tree: Any) -> None:
-    """Raises a `ValueError` that names the first array that is not."""
+
+def check_admissible(tree: Any, stacked: int = 0) -> None:
+    """Raises a `ValueError` that names the first array that is not.
+
+    The first `stacked` axes of every leaf run over separate models, as for `vmap`.
+    """
     check_values(tree)
     try:
-        _check_shapes(tree)
-    except (AttributeError, IndexError, KeyError, TypeError, ValueError) as error:
+        _check_shapes(_first(tree, stacked))
+    except _MISFITS as error:
         raise ValueError(f"its arrays do not fit together ({error})") from None
+
+
+def stacked_axes(tree: Any) -> int:
+    """The fewest leading axes without which the arrays fit together; 0 if none do."""
+    for count in range(1 + min(map(np.ndim, jax.tree.leaves(tree)), default=0)):
+        with contextlib.suppress(*_MISFITS):
+            _check_shapes(_first(tree, count))
+            return count
+    return 0
+
+
+def _first(tree: Any, stacked: int) -> Any:
+    if len({np.shape(leaf)[:stacked] for leaf in jax.tree.leaves(tree)}) > 1:
+        raise ValueError("they are stacked along axes of different lengths")
+    return jax.tree.map(lambda leaf: np.asarray(leaf)[(0,) * stacked], tree) if stacked else tree
 
 
 def _check_shapes(tree: Any) -> None:

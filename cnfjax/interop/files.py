@@ -14,7 +14,7 @@ import jax
 import numpy as np
 
 from cnfjax.interop import schema
-from cnfjax.interop.admissible import check_admissible
+from cnfjax.interop.admissible import check_admissible, stacked_axes
 from cnfjax.models import Model
 from cnfjax.models.expansion import Expansion
 from cnfjax.spaces import Space
@@ -29,6 +29,7 @@ def save(path: str | os.PathLike[str], model: Saved) -> None:
     """Write a model, raw parameters, a space or an expansion to one `.npz` file, at exactly `path`.
 
     The file is replaced in one step, so a failed write leaves the old one whole. It keeps its mode.
+    Models that are stacked for `vmap` are saved as they are.
 
     Raises:
         ValueError: For what could not be loaded again: a kernel or basis that is your own callable,
@@ -42,8 +43,10 @@ def save(path: str | os.PathLike[str], model: Saved) -> None:
     arrays: dict[str, Any] = {}
     tree = schema.encode(model, "model", arrays)
     header = {"format": _FORMAT, "version": schema.version_of(tree), "model": tree}
+    if stacked := stacked_axes(model):
+        header |= {"version": schema.VERSION, "stacked": stacked}
     try:
-        check_admissible(model)
+        check_admissible(model, stacked)
     except ValueError as error:
         raise ValueError(f"model is not admissible, so it was not saved: {error}.") from None
     try:
@@ -82,7 +85,7 @@ def load(path: str | os.PathLike[str]) -> Any:
             f"{path} is damaged: its header and arrays do not agree ({error!r})."
         ) from None
     try:
-        check_admissible(model)
+        check_admissible(model, header.get("stacked", 0))
     except (AttributeError, TypeError, ValueError) as error:
         raise ValueError(f"{path} holds a model that is not admissible: {error}.") from None
 

@@ -8,8 +8,12 @@ import numpy as np
 
 from cnfjax import spaces
 from cnfjax.models import CNF, Functional, Layer, MaxAffine, Params
-from cnfjax.models.architectures.base import Unconstrained
+from cnfjax.models.architectures.base import Direct, Unconstrained
+from cnfjax.models.architectures.shaped import Shaped
+from cnfjax.models.architectures.smooth import Smooth
 from cnfjax.models.cores.logsumexp import LogSumExp
+from cnfjax.models.cores.maximum import Maximum
+from cnfjax.models.cores.quadratic import Quadratic
 from cnfjax.models.cores.relu_mlp import ExtremumMLP, ReluMLP
 from cnfjax.models.cores.smooth_norm import SmoothNorm
 from cnfjax.models.cores.sum import Sum
@@ -44,7 +48,13 @@ _VERSION_1: dict[str, tuple[type, str]] = {
     "Gram": (spaces.Gram, "matrix factor inverse"),
     "RKHS": (spaces.RKHS, "kernel centers factor inverse"),
 }
-KINDS: dict[str, type] = {name: kind for name, (kind, _) in _VERSION_1.items()}
+KINDS: dict[str, type] = {name: kind for name, (kind, _) in _VERSION_1.items()} | {
+    "Quadratic": Quadratic,
+    "Maximum": Maximum,
+    "Direct": Direct,
+    "Smooth": Smooth,
+    "Shaped": Shaped,
+}
 
 
 def version_of(node: Any) -> int:
@@ -53,7 +63,8 @@ def version_of(node: Any) -> int:
         return max(map(version_of, node), default=1)
     if not isinstance(node, dict) or "array" in node:
         return 1
-    if not set(node) <= {"kind", *_fields_in_version_1(node.get("kind"))}:
+    fields = _fields_in_version_1(node.get("kind"))
+    if not fields or not set(node) <= {"kind", *fields}:
         return 2
     if any(term["kind"] not in ("Pools", "Norms") for term in node.get("terms", ())):
         return 2
@@ -73,6 +84,8 @@ def encode(node: Any, path: str, arrays: dict[str, np.ndarray]) -> Any:
         return node
     if type(node) in (tuple, list):
         return [encode(item, f"{path}.{index}", arrays) for index, item in enumerate(node)]
+    if type(node) is dict:
+        return {"dict": {key: encode(v, f"{path}.{key}", arrays) for key, v in node.items()}}
     node = spaces.Euclidean() if node is spaces.Euclidean else node
     node = node.layout if isinstance(node, Unconstrained) else node
     name = next((name for name, kind in KINDS.items() if type(node) is kind), None)
@@ -95,6 +108,8 @@ def decode(node: Any, arrays: dict[str, np.ndarray]) -> Any:
         return arrays[node["array"]]
     if "bytes" in node:
         return decode(node["bytes"], arrays).astype(np.float64).tobytes()
+    if "dict" in node:
+        return {key: decode(value, arrays) for key, value in node["dict"].items()}
     kind = KINDS[node["kind"]]
     fields = {name: decode(value, arrays) for name, value in node.items() if name != "kind"}
     roots = [fields.pop(name) for name in ("factor", "inverse") if issubclass(kind, spaces.Gram)]

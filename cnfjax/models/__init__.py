@@ -1,7 +1,9 @@
 """The models, as pytrees."""
 
 from cnfjax.models.affine_map import AffineMap
+from cnfjax.models.algebra import anchor, maximum, minimum
 from cnfjax.models.architectures.cnf import init
+from cnfjax.models.architectures.smooth import init_smooth
 from cnfjax.models.base import Model, apply, split
 from cnfjax.models.certified import lipschitz_bound, product_bound
 from cnfjax.models.conversions import to_cnf, to_params
@@ -21,11 +23,15 @@ __all__ = [
     "MaxAffine",
     "Model",
     "Params",
+    "anchor",
     "apply",
     "constrain",
     "from_directions",
     "init",
+    "init_smooth",
     "lipschitz_bound",
+    "maximum",
+    "minimum",
     "product_bound",
     "split",
     "to_cnf",

@@ -8,6 +8,10 @@ from jax import Array
 from cnfjax.numerics import contract
 
 
+def _unchanged(slopes: Any) -> Any:
+    return slopes
+
+
 class AffineMap(NamedTuple):
     """Turns a core `f` into `x -> scale * f(A x + shift)`.
 
@@ -17,9 +21,13 @@ class AffineMap(NamedTuple):
         scale: A number that is not negative.
     """
 
-    transpose: Callable[[Any], Any] = lambda slopes: slopes
+    transpose: Callable[[Any], Any] = _unchanged
     shift: Any = None
     scale: Any = 1.0
+
+    @property
+    def only_scales(self) -> bool:
+        return self.transpose is _unchanged and self.shift is None
 
     def planes(self, slopes: Array, intercepts: Array) -> tuple[Array, Array]:
         """The new slopes and intercepts, of those shaped (..., d) and (...)."""

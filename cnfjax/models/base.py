@@ -2,7 +2,7 @@
 
 import abc
 import functools
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import equinox as eqx
 import jax
@@ -24,7 +24,9 @@ if TYPE_CHECKING:
 class Model(eqx.Module):
     """The base class of every model and of raw parameters: a pytree that is called on elements.
 
-    Constructors check no values, because JAX calls them with tracers and placeholders.
+    `f + g`, `f + 3.0`, `2.0 * f`, `f / 2.0` and `-f` are models too. A result that would be
+    neither convex nor concave is an error. Constructors check no values, because JAX calls them
+    with tracers and placeholders.
 
     Attributes:
         element_shape: The shape of one input.
@@ -49,6 +51,33 @@ class Model(eqx.Module):
 
     def __call__(self, x: ArrayLike) -> Array:
         return apply(self, x)
+
+    # Without this, NumPy would take a model for an entry of an array.
+    __array_ufunc__ = None
+
+    def __add__(self, other: "Model | ArrayLike") -> "Model":
+        from cnfjax.models.algebra import plus  # which imports every kind of model
+
+        return plus(self, other)
+
+    def __mul__(self, factor: ArrayLike) -> "Model":
+        from cnfjax.models.algebra import times
+
+        return times(self, factor)
+
+    __radd__, __rmul__ = __add__, __mul__
+
+    def __neg__(self) -> "Model":
+        return self * -1
+
+    def __sub__(self, other: Any) -> "Model":
+        return self + -1 * other
+
+    def __rsub__(self, other: ArrayLike) -> "Model":
+        return -self + other
+
+    def __truediv__(self, divisor: Any) -> "Model":
+        return self * (1 / divisor)
 
     def __hash__(self) -> int:
         # `jax.jit(model)` hashes its function, and arrays cannot be hashed by value.

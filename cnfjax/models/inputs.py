@@ -10,11 +10,23 @@ from jax import Array
 from cnfjax.arguments import in_column_order, integer_remainders, real_array
 from cnfjax.arrays import Floats
 from cnfjax.kernel import as_floats
+from cnfjax.models.frame import Frame
 
 
 def read_points(name: str, points: Any, columns: tuple[str, ...] | None = None) -> Array:
     """Whatever the drivers take as `x`, or a JAX array, which may be traced."""
     return rounded(name, gather(name, points, columns))
+
+
+def read_element(name: str, value: Any, frame: Frame) -> Array:
+    """One element, or one number for each of its entries."""
+    point = read_points(name, value, frame.columns)
+    if point.shape not in ((), frame.element_shape):
+        raise ValueError(
+            f"{name} is shaped {point.shape}, but the model takes elements shaped "
+            f"{frame.element_shape}."
+        )
+    return jnp.broadcast_to(point, frame.element_shape)
 
 
 def gather(name: str, points: Any, columns: tuple[str, ...] | None) -> Any:

@@ -5,6 +5,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
@@ -45,7 +46,9 @@ class Values(Ops[Array]):
     def logsumexp(self, h: Array, temperatures: Array, weights: Array) -> Array:
         runs, t = _runs(h, weights), _positive(temperatures)
         top = lax.stop_gradient(runs.max(1))
-        shares = jnp.exp((runs - top[:, None]) * (1 / t[..., None]))
+        # XLA may compute the runs again and round them otherwise, which a tiny t would magnify.
+        top = top - 2 * float(jnp.finfo(h.dtype).eps) * jnp.abs(top)
+        shares = _bounded_exp((runs - top[:, None]) * (1 / t[..., None]))
         return _weighted_sum(weights, top + t * jnp.log(shares.mean(1)))
 
     def smooth_norm(self, h: Array, temperatures: Array, weights: Array) -> Array:
@@ -85,6 +88,15 @@ class AxisRecession(Recession):
     def max_affine(self, slopes: Array, intercepts: Array, h: Array | None) -> Array:
         planes = self.affine(slopes, None, h) + _off_or_zero(intercepts)[:, None]
         return planes.max(0, keepdims=True)
+
+
+@jax.custom_jvp
+def _bounded_exp(exponents: Array) -> Array:
+    """Neither zero nor infinite, and its own derivative even where it is clipped."""
+    return jnp.exp(exponents.clip(-70, 70))
+
+
+_bounded_exp.defjvps(lambda tangents, value, _: value * tangents)
 
 
 def _runs(h: Array, weights: Array) -> Array:

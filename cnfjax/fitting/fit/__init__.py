@@ -29,6 +29,7 @@ from cnfjax.host.kernel import HostKernel
 from cnfjax.host.progress import tracker
 from cnfjax.models import AffineMap, Core, Functional, Model, Params, init, lipschitz_bound
 from cnfjax.models.architectures.base import Unconstrained
+from cnfjax.models.architectures.shaped import Shaped
 from cnfjax.models.base import require_model
 from cnfjax.models.conversions import trainable
 from cnfjax.models.on_host import split_on_host
@@ -122,11 +123,13 @@ def fit(
     )
     trainer = Trainer(samples, standard, objective, steps, optimizer, rng, track)
     if start is not None:
-        params = _in_standard_coordinates(start, samples, standard)
+        params = _checked(_in_standard_coordinates(start, samples, standard), shape)
         trained = trainer.best_of(lambda: params)
     elif strict or architecture is not None:
         build = _STRICT if architecture is None else architecture
-        trained = trainer.best_of(lambda: _built(build, rng, standard.points.shape[1]))
+        trained = trainer.best_of(
+            lambda: _checked(_built(build, rng, standard.points.shape[1]), shape)
+        )
     else:
         trained = trainer.ensemble()
 
@@ -160,6 +163,18 @@ def _built(architecture: Architecture, rng: np.random.Generator, dim: int) -> Pa
             "for that dimension, such as functools.partial(init, widths=(64, 64)). "
             "Pass existing parameters as start."
         )
+    if isinstance(params.architecture, Shaped):
+        raise ValueError(
+            "architecture sees scaled and rotated data, so its own monotone or lipschitz would "
+            "mean nothing. Pass them to fit."
+        )
+    return params
+
+
+def _checked(params: Params, shape: SlopeConstraints) -> Params:
+    is_bounded = shape.lipschitz is not None or shape.bounded.any()
+    if is_bounded and np.isinf(jax.jit(lambda p: p.convex_core.slope_range())(params)).any():
+        raise ValueError("The network has a quadratic term, so its slopes cannot be bounded.")
     return params
 
 
@@ -180,7 +195,7 @@ def _in_standard_coordinates(start: Model, samples: Samples, standard: Standard)
     scale = 1 / (standard.y_scale or 1)
     core = core.precompose(AffineMap(lambda p: samples.slopes(p) @ standard.decoder.T, scale=scale))
     with jax.enable_x64(True):
-        return Params(Unconstrained.of(core))
+        return jax.device_get(Params(Unconstrained.of(core)))
 
 
 def _in_user_coordinates(

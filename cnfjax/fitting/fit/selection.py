@@ -1,5 +1,6 @@
 """Which networks to train, on which rows, and how to combine them."""
 
+import functools
 import os
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -99,11 +100,13 @@ class Trainer(NamedTuple):
     def _candidates(self) -> list[Candidate]:
         """A general architecture, and four that find structure which the general one would blur."""
         scale = self._scale()
-        general = Smooth(((1, 64 * scale),), ((32 * scale, 1),), full_norm=True, column_hinges=True)
-        one_maximum = Smooth(((1, 160 * scale),))
-        ridges = Smooth(norms=((96 * scale, 1),))
-        many_small = Smooth(((8 * scale, 8),), ((16 * scale, 4),), full_norm=True)
-        by_column = Smooth(full_norm=True, column_hinges=True, column_maxima=True)
+        # A shared matrix can find the few directions that matter among many. Else it adds noise.
+        smooth = functools.partial(Smooth, projected=self.standard.points.shape[1] >= 12)
+        general = smooth(((1, 64 * scale),), ((32 * scale, 1),), full_norm=True, column_hinges=True)
+        one_maximum = smooth(((1, 160 * scale),))
+        ridges = smooth(norms=((96 * scale, 1),))
+        many_small = smooth(((8 * scale, 8),), ((16 * scale, 4),), full_norm=True)
+        by_column = smooth(full_norm=True, column_hinges=True, column_maxima=True)
         return [
             Candidate(general, Prior(0.6, sparse=True)),
             Candidate(many_small, Prior(1.0, sparse=True)),

@@ -7,9 +7,11 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 from jax import Array
+from numpy.typing import ArrayLike
 
 from cnfjax.arguments import positive_integer
 from cnfjax.models.architectures.base import Architecture, Direct, Normal, Unconstrained, draw
+from cnfjax.models.architectures.shaped import shaped
 from cnfjax.models.cores.cnf import CNF, Layer
 from cnfjax.models.params import Params
 from cnfjax.models.partitions import Groups, group_count, read_groups, unit_count
@@ -33,8 +35,9 @@ def init(
     rank: int | None = None,
     skips: bool = True,
     shared_gates: bool = False,
+    monotone: ArrayLike | None = None,
 ) -> Params:
-    """Raw parameters of a Definition 2.2 network, convex for every value of their leaves.
+    """Raw parameters of a piecewise-linear network, convex for every value of their leaves.
 
     The start suits inputs and values of mean 0 and variance 1: each unit is centred on such inputs,
     which cancels the mean that positive weights would pile up with depth.
@@ -49,6 +52,8 @@ def init(
         rank: Confine the planes and the skips to a trainable subspace of this dimension.
         skips: Let every later layer see the input too.
         shared_gates: One gate for each layer, not one for each unit.
+        monotone: +1 for increasing, -1 for decreasing, 0 for free; one for all entries or each.
+            It holds for every value of the leaves.
 
     Example:
         >>> import jax
@@ -77,7 +82,7 @@ def init(
             )
         layers.append((units, entry))
     architecture = Layered(planes, rank, tuple(layers), bool(skips), bool(shared_gates))
-    return Params(draw(architecture, key, dim))
+    return Params(draw(architecture, key, dim), architecture=shaped(Direct(), dim, monotone))
 
 
 @dataclass(frozen=True)

@@ -1,24 +1,125 @@
 """The smooth family: an affine function plus log-sum-exps and smooth norms of planes."""
 
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
+from numpy.typing import ArrayLike
 
-from cnfjax.models.architectures.base import Architecture, Normal
+from cnfjax.arguments import positive_integer, positive_number, read_monotone
+from cnfjax.models.architectures.base import Architecture, Normal, draw
+from cnfjax.models.architectures.shaped import shaped
 from cnfjax.models.cores.logsumexp import LogSumExp
+from cnfjax.models.cores.quadratic import Quadratic
 from cnfjax.models.cores.smooth import SmoothTerms
 from cnfjax.models.cores.smooth_norm import SmoothNorm
 from cnfjax.models.cores.sum import Sum
+from cnfjax.models.params import Params
 from cnfjax.numerics import contract
 
 MAX_COLUMNS = 128
-_KNOTS = 4
 _MAX_RANK = 64
-# A shared matrix can find the few directions that matter among many. Among few, it only adds noise.
-_MIN_PROJECTED_DIM = 12
+
+
+class _Start(NamedTuple):
+    """How an array of terms starts: the sizes of its planes, its total weight, its smoothness."""
+
+    slope: float
+    intercept: float
+    weight: float
+    log_temperature: float = 0.0
+
+
+_PLAIN = {
+    "logsumexp": _Start(1, 0.5, 0.3),
+    "logsumexps": _Start(1, 0.5, 0.3),
+    "hinges": _Start(1, 1, 0.3),
+    "norms": _Start(1, 0.25, 0.3),
+    "full_norm": _Start(2, 0, 0.5),
+    "column_hinges": _Start(1, 0.2, 0.3),
+}
+# For a few thousand steps of plain Adam, terms start smoother, with kinks farther out, and a step
+# on a leaf of these names goes so many times as far.
+_ACCELERATED = {
+    "logsumexp": _Start(0.5, 1.1, 0.45, -0.3),
+    "logsumexps": _Start(0.8, 0.8, 0.7),
+    "hinges": _Start(1, 1.35, 0.2, 1),
+    "norms": _Start(1.6, 0.25, 0.3, 1),
+    "full_norm": _Start(2, 0, 0.6, -0.5),
+    "column_hinges": _Start(1, 0.2, 0.15),
+}
+_RATES = {"log_weights": 10, "log_shares": 10, "log_temperatures": 2, "log_widths": 2}
+_RATES |= {"slopes": 8, "intercepts": 2.5, "knots": 2.5}
+
+
+def init_smooth(
+    key: Array,
+    dim: int,
+    *,
+    hinges: int = 32,
+    norms: int = 8,
+    logsumexps: int = 8,
+    planes: int = 48,
+    monotone: ArrayLike | None = None,
+    lipschitz: float | None = None,
+    strong_convexity: float | None = None,
+) -> Params:
+    """Raw parameters of a smooth network, convex for every value of their leaves.
+
+    It is an affine function plus smooth maxima, norms and hinges of planes, as in `fit`, and so
+    learns from gradients and has a Hessian. It always has a norm of rank `min(dim, 128)` and, up to
+    128 dimensions, hinges along each axis. The start suits inputs and values of mean 0
+    and variance 1, and Adam at a rate near 0.01.
+
+    Args:
+        key: A JAX random key.
+        dim: The length of an input.
+        hinges: How many terms `sqrt(z^2 + t^2)` of one plane `z`.
+        norms: How many terms `sqrt(|z|^2 + t^2)` of four planes.
+        logsumexps: How many terms `t log mean exp(z / t)` of eight planes.
+        planes: How many planes one more, large log-sum-exp has. Each of these counts may be 0.
+        monotone: +1 for increasing, -1 for decreasing, 0 for free; one for all entries or each.
+        lipschitz: A bound on `lipschitz_bound`. Like `monotone`, it holds for any leaves.
+        strong_convexity: Add a trainable quadratic whose eigenvalues are at least this, which may
+            be 0. The model starts near `|x|^2 / 2`, and has no Lipschitz constant.
+
+    Example:
+        >>> import jax
+        >>> from cnfjax import init_smooth
+        >>> params = init_smooth(jax.random.key(0), 3, strong_convexity=0.5)
+        >>> hessian = jax.jit(jax.hessian(params))(jax.numpy.ones(3))
+        >>> bool(jax.numpy.linalg.eigvalsh(hessian).min() >= 0.5)
+        True
+    """
+    dim = positive_integer("dim", dim)
+    counts = {"hinges": hinges, "norms": norms, "logsumexps": logsumexps, "planes": planes}
+    hinges, norms, logsumexps, planes = (
+        positive_integer(name, count, or_zero=True) for name, count in counts.items()
+    )
+    architecture = Smooth(
+        tuple(shape for shape in ((1, planes), (logsumexps, 8)) if all(shape)),
+        tuple(shape for shape in ((hinges, 1), (norms, 4)) if all(shape)),
+        full_norm=True,
+        column_hinges=True,
+        strong_convexity=read_strong_convexity(
+            strong_convexity, lipschitz is not None or read_monotone(monotone, (dim,)).any()
+        ),
+        accelerated=True,
+    )
+    parameterisation = shaped(architecture, dim, monotone, lipschitz)
+    return Params(draw(architecture, key, dim), architecture=parameterisation)
+
+
+def read_strong_convexity(value: Any, has_bounded_slopes: Any) -> float | None:
+    if value is not None and has_bounded_slopes:
+        raise ValueError(
+            "strong_convexity adds a quadratic, whose slopes have no bound. Leave out either it, "
+            "or lipschitz, monotone and any other bound on slopes."
+        )
+    return None if value is None else positive_number("strong_convexity", value, or_zero=True)
 
 
 @dataclass(frozen=True)
@@ -31,6 +132,9 @@ class Smooth(Architecture):
         full_norm: Add a norm of full rank, which starts round.
         column_hinges: Add hinges along each column, which make any separable function.
         column_maxima: Add log-sum-exps of the columns and their negatives, for worst cases.
+        strong_convexity: Unless `None`, add `(mu |x|^2 + |L x|^2) / 2` with a trainable `L`.
+        projected: The planes see the input through one shared matrix.
+        accelerated: Start and scale the leaves for a short run with no ridge.
     """
 
     logsumexps: tuple[tuple[int, int], ...] = ()
@@ -38,53 +142,81 @@ class Smooth(Architecture):
     full_norm: bool = False
     column_hinges: bool = False
     column_maxima: bool = False
+    strong_convexity: float | None = None
+    projected: bool = False
+    accelerated: bool = False
 
     def element_shape(self, raw: Any) -> tuple[int, ...]:
         return (raw["affine"].shape[-1] - 1,)
 
     def init(self, normal: Normal, dim: int, columns: int | None = None) -> dict[str, Any]:
         """The last entry of a plane is its intercept. `columns` is the length of `build`'s."""
-        rank, columns = min(dim, _MAX_RANK), dim if columns is None else columns
+        rank = min(dim, _MAX_RANK) if self.projected else dim
+        columns = dim if columns is None else columns
+        starts = _ACCELERATED if self.accelerated else _PLAIN
+        share = 1 if self.strong_convexity is None else 0.05
 
-        def terms(planes: Any, total_weight: float) -> dict[str, Any]:
-            zeros = np.zeros(len(planes))
-            log_weights = zeros + np.log(total_weight / len(planes))
-            return {"planes": planes, "log_weights": log_weights, "log_temperatures": zeros}
+        def terms(start: _Start, planes: Any) -> dict[str, Any]:
+            return {
+                "planes": planes,
+                "log_weights": np.full(len(planes), np.log(share * start.weight)),
+                "log_temperatures": np.full(len(planes), float(start.log_temperature)),
+            }
 
-        def planes(count: int, size: int, slope: float, intercept: float) -> Any:
-            scales = np.append(np.full(rank, slope / rank**0.5), intercept)
-            return scales[None, None] * normal((count, size, rank + 1))
+        def random_terms(name: str, shape: tuple[int, int]) -> dict[str, Any]:
+            start = starts[name]
+            scales = np.append(np.full(rank, start.slope / rank**0.5), start.intercept)
+            return terms(start, scales[None, None] * normal((*shape, rank + 1)))
 
         raw: dict[str, Any] = {
             "affine": np.zeros(dim + 1),
-            "logsumexps": tuple(terms(planes(n, size, 1, 0.5), 0.3) for n, size in self.logsumexps),
+            "logsumexps": tuple(
+                random_terms("logsumexps" if shape[0] > 1 else "logsumexp", shape)
+                for shape in self.logsumexps
+            ),
             "norms": tuple(
-                terms(planes(n, size, min(2 / size**0.5, 1), 1 / size), 0.3)
-                for n, size in self.norms
+                random_terms("norms" if shape[1] > 1 else "hinges", shape) for shape in self.norms
             ),
         }
-        if dim >= _MIN_PROJECTED_DIM:
+        if self.projected:
             raw["projection"] = np.eye(rank, dim)
         if self.full_norm:
-            size = min(dim, MAX_COLUMNS)
-            raw["full_norm"] = terms(2 / size**0.5 * np.eye(size, dim + 1)[None], 0.5)
+            start, size = starts["full_norm"], min(dim, MAX_COLUMNS)
+            raw["full_norm"] = terms(start, start.slope / size**0.5 * np.eye(size, dim + 1)[None])
         if self.column_hinges and 0 < columns <= MAX_COLUMNS:
+            start = starts["column_hinges"]
+            is_wide = self.accelerated and columns > 32  # they would be most of a step's work
+            knots = (np.zeros(1) if is_wide else np.linspace(-1.5, 1.5, 4))[:, None]
             raw["column_hinges"] = {
-                "knots": np.linspace(-1.5, 1.5, _KNOTS)[:, None] + 0.2 * normal((_KNOTS, columns)),
-                "log_shares": np.zeros((_KNOTS, columns)),
+                "knots": knots + start.intercept * normal((len(knots), columns)),
+                "log_shares": np.zeros((len(knots), columns)),
                 "log_widths": np.zeros(columns),
-                "log_weights": np.log([0.3 / _KNOTS / columns]),
+                "log_weights": np.log([share * start.weight]),
             }
         if self.column_maxima and 0 < columns <= MAX_COLUMNS:
             raw["column_maxima"] = {
                 "log_scales": np.zeros((2, 2 * columns)),
                 "intercepts": np.zeros((2, 2 * columns)),
                 "log_temperatures": np.array([-1.0, 0.5]),
-                "log_weights": np.log([0.2, 0.2]),
+                "log_weights": np.log(np.full(2, share * 0.4)),
             }
-        return raw
+        if self.strong_convexity is not None:
+            raw["quadratic"] = max(1 - self.strong_convexity, 0.01) ** 0.5 * np.eye(dim)
+        return jax.tree.map_with_path(lambda path, leaf: leaf / self._rate(path, leaf), raw)
+
+    def _rate(self, path: Any, leaf: Any) -> Any:
+        name = path[-1].key
+        if not self.accelerated:
+            return 1
+        if name != "planes":
+            return _RATES.get(name, 1)
+        # Adam moves each entry alike, so a long slope would move fastest, and fit noise.
+        dim = leaf.shape[-1] - 1
+        rates = np.append(np.full(dim, _RATES["slopes"] / max(dim, 3)), _RATES["intercepts"])
+        return rates.astype(leaf.dtype)[None, None]
 
     def build(self, raw: Any, columns: Array | None = None) -> Sum:
+        raw = jax.tree.map_with_path(lambda path, leaf: leaf * self._rate(path, leaf), raw)
         slope, intercept = raw["affine"][:-1], raw["affine"][-1]
         columns = jnp.eye(len(slope), dtype=slope.dtype) if columns is None else columns
 
@@ -92,30 +224,44 @@ class Smooth(Architecture):
             slopes, intercepts = part["planes"][..., :-1], part["planes"][..., -1]
             slopes = slopes if projection is None else contract("gkr,rd->gkd", slopes, projection)
             temperatures = _temperatures(part["log_temperatures"])
-            return kind(slopes, intercepts, temperatures, _positive(part["log_weights"]))
+            return kind(slopes, intercepts, temperatures, _weights(part["log_weights"]))
 
         parts = [terms(LogSumExp, part, raw.get("projection")) for part in raw["logsumexps"]]
         parts += [terms(SmoothNorm, part, raw.get("projection")) for part in raw["norms"]]
         if part := raw.get("full_norm"):
             parts.append(terms(SmoothNorm, part, None))
         if part := raw.get("column_hinges"):
-            planes = jnp.tile(columns, (_KNOTS, 1))[:, None], -part["knots"].reshape(-1, 1)
-            temperatures = jnp.tile(_temperatures(part["log_widths"]), _KNOTS)
-            weights = _positive(part["log_weights"] + part["log_shares"].ravel())
+            count = len(part["knots"])
+            planes = jnp.tile(columns, (count, 1))[:, None], -part["knots"].reshape(-1, 1)
+            temperatures = jnp.tile(_temperatures(part["log_widths"]), count)
+            weights = _weights(part["log_weights"] + part["log_shares"].ravel())
             parts.append(SmoothNorm(*planes, temperatures, weights))
         if part := raw.get("column_maxima"):
             slopes = (
                 _positive(part["log_scales"])[..., None] * jnp.vstack([columns, -columns])[None]
             )
             temperatures, weights = _temperatures(part["log_temperatures"]), part["log_weights"]
-            parts.append(LogSumExp(slopes, part["intercepts"], temperatures, _positive(weights)))
+            parts.append(LogSumExp(slopes, part["intercepts"], temperatures, _weights(weights)))
         # Taking off each term's typical value lets its weight change without moving the mean.
         typical = sum(_typical_value(part) * part.weights.sum() for part in parts)
-        return Sum(slope, intercept - typical, tuple(parts))
+        return Sum(slope, intercept - typical, (*parts, *self._quadratic(raw)))
+
+    def _quadratic(self, raw: Any) -> tuple[Quadratic, ...]:
+        if (mu := self.strong_convexity) is None:
+            return ()
+        factor = raw["quadratic"]
+        if mu:
+            root = mu**0.5 * (1 + float(jnp.finfo(factor.dtype).eps))
+            factor = jnp.vstack([factor, root * jnp.eye(len(factor), dtype=factor.dtype)])
+        return (Quadratic(factor, jnp.zeros_like(factor[:, 0])),)
 
 
 def _positive(logs: Array) -> Array:
     return jnp.exp(jnp.minimum(logs, 10))
+
+
+def _weights(logs: Array) -> Array:
+    return _positive(logs) / len(logs)
 
 
 def _temperatures(logs: Array) -> Array:

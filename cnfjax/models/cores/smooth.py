@@ -7,7 +7,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from cnfjax.models.affine_map import AffineMap
-from cnfjax.models.constraints import NONNEGATIVE
+from cnfjax.models.constraints import NONNEGATIVE, replace
 from cnfjax.models.cores.sum import Term
 from cnfjax.numerics import underflow
 
@@ -39,6 +39,8 @@ class SmoothTerms(Term):
         return self.slopes.reshape(-1, self.slopes.shape[2]), self.intercepts.ravel()
 
     def precompose(self, change: AffineMap) -> Self:
+        if change.only_scales:
+            return replace(self, weights=change.scale * self.weights)
         planes = change.planes(self.slopes, self.intercepts)
         return type(self)(*planes, change.scale * self.temperatures, self.weights)
 

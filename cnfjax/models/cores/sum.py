@@ -4,6 +4,7 @@ import functools
 from collections.abc import Sequence
 from typing import Any, Self
 
+import jax
 import jax.numpy as jnp
 from jax import Array
 
@@ -12,6 +13,7 @@ from cnfjax.models.constraints import replace
 from cnfjax.models.core import Core
 from cnfjax.models.frame import add
 from cnfjax.models.lipschitz import slope_sets
+from cnfjax.models.lipschitz.bounds import tight_bound
 from cnfjax.models.lipschitz.slope_sets import SlopeSet, slope_set
 from cnfjax.models.ops import Ops, T
 from cnfjax.numerics import lengths, namespace, underflow
@@ -28,6 +30,13 @@ class Sum(Core):
     slope: Array
     intercept: Array
     terms: tuple[Core, ...]
+
+    @classmethod
+    def of(cls, cores: Sequence[Core]) -> "Sum":
+        """With no sums inside it."""
+        sums = list(map(_as_sum, cores))
+        affine = jax.tree.map(lambda *parts: sum(parts), *((s.slope, s.intercept) for s in sums))
+        return cls(*affine, tuple(term for s in sums for term in s.terms))
 
     @property
     def element_shape(self) -> tuple[int, ...]:
@@ -59,14 +68,27 @@ class Sum(Core):
         affine = slope_set(self.slope, None, 0 * size, rounding)
         return slope_sets.total([affine, *(term.slope_set(tight) for term in self.terms)])
 
+    def lipschitz_bound(self) -> Array:
+        """Terms are enclosed together. Other kinds do better by their own methods."""
+        terms = tuple(term for term in self.terms if isinstance(term, Term))
+        others = [term.lipschitz_bound() for term in self.terms if not isinstance(term, Term)]
+        total = functools.reduce(jnp.add, others, tight_bound(replace(self, terms=terms)))
+        return total * (1 + len(others) * float(jnp.finfo(total.dtype).eps))
+
 
 class Term(Core):
     """A core with no affine part of its own, which it gets by joining a `Sum`."""
 
     def add_affine(self, slope: Array | None, constant: Any = 0.0) -> Sum:
-        slopes, intercepts = self.planes()
-        zeros = namespace(slopes).zeros_like
-        return Sum(zeros(slopes[0]), zeros(intercepts[0]), (self,)).add_affine(slope, constant)
+        return _as_sum(self).add_affine(slope, constant)
+
+
+def _as_sum(core: Core) -> Sum:
+    if isinstance(core, Sum):
+        return core
+    slopes, intercepts = core.planes()
+    zeros = namespace(slopes).zeros_like
+    return Sum(zeros(slopes[0]), zeros(intercepts[0]), (core,))
 
 
 def join_planes(planes: Sequence[tuple[Array, Array]]) -> tuple[Array, Array]:

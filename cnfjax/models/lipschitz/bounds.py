@@ -22,7 +22,7 @@ _LEAST_STRETCH = 0.15
 def quick_bound(core: "Core") -> Array:
     """Never below `tight_bound`, and cheap enough for every step of training."""
     slopes = core.slope_set(tight=False)
-    return max_norm(slopes) + slopes.rounding
+    return max_norm(slopes) + lax.stop_gradient(slopes.rounding)
 
 
 def tight_bound(core: "Core") -> Array:

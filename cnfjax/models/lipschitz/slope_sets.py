@@ -6,10 +6,10 @@ Every search here only picks such free numbers, so stopping it anywhere leaves a
 """
 
 import functools
-from collections.abc import Iterable
+import itertools
+from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
@@ -18,6 +18,7 @@ from cnfjax.numerics import contract, lengths, magnitude, root
 
 _ELLIPSOID_ROUNDS = 12
 _TUNING_ROUNDS = 30
+_SQUARINGS = 6
 
 
 class SlopeSet(NamedTuple):
@@ -93,8 +94,9 @@ def max_norm(slopes: SlopeSet) -> Array:
     """An upper bound on the length of the set's members, `rounding` aside."""
     if not slopes.ranks:
         return lengths(slopes.centre) + slopes.radius
-    rows, owners, scale = _all_rows(slopes)
-    return scale * spectral_norm(rows * _stretches(rows, rows, owners)) + slopes.radius
+    rows, ranks, scale = _all_rows(slopes)
+    factor = rows * _stretches(rows, rows, ranks)
+    return scale * spectral_norm(factor, _by_squaring) + slopes.radius
 
 
 def tuned_max_norm(slopes: SlopeSet) -> tuple[Array, Array]:
@@ -102,14 +104,14 @@ def tuned_max_norm(slopes: SlopeSet) -> tuple[Array, Array]:
 
     The best `s_i` are the ellipsoids' widths under that matrix, which a power iteration finds.
     """
-    rows, owners, scale = _all_rows(slopes)
+    rows, ranks, scale = _all_rows(slopes)
     frozen, dim = lax.stop_gradient(rows), rows.shape[1]
     identity = np.eye(dim, dtype=rows.dtype)
 
     def improve(_: int, state: tuple[Array, Array]) -> tuple[Array, Array]:
         emphasis = state[0]
         weighed = contract("nd,de->ne", frozen, emphasis + 1e-3 / dim * identity)
-        stretches = _stretches(frozen, weighed, owners)
+        stretches = _stretches(frozen, weighed, ranks)
         shape = contract("nd,ne->de", frozen * stretches, frozen * stretches)
         emphasis = contract("ab,bc,cd->ad", shape, emphasis, shape) + 1e-12 * identity
         return emphasis / jnp.trace(emphasis), stretches
@@ -119,26 +121,52 @@ def tuned_max_norm(slopes: SlopeSet) -> tuple[Array, Array]:
     return scale * spectral_norm(rows * stretches) + slopes.radius, emphasis
 
 
-def spectral_norm(matrix: Array) -> Array:
-    """Rounded up. Its gradient is finite even where singular values coincide."""
+def _by_eigenvector(gram: Array) -> tuple[Array, Array]:
+    top = jnp.linalg.eigh(gram, symmetrize_input=False)[1][:, -1]
+    return contract("d,de,e->", top, gram, top), top[:, None] * top[None]
+
+
+def _by_squaring(gram: Array) -> tuple[Array, Array]:
+    """`|G^m|_F^(1/m)` for `m = 64`: at most `d^(1/128)` times too large, and far cheaper."""
+    power, log_bound = gram, jnp.zeros((), gram.dtype)
+    for index in range(_SQUARINGS + 1):
+        power = contract("ab,bc->ac", power, power) if index else power
+        size = jnp.sqrt(jnp.square(power).sum()) + 1e-30
+        power, log_bound = power / size, log_bound + jnp.log(size) / 2**index
+    return jnp.where(power.any(), jnp.exp(log_bound), 0), power / (jnp.trace(power) + 1e-30)
+
+
+def spectral_norm(
+    matrix: Array, top: Callable[[Array], tuple[Array, Array]] = _by_eigenvector
+) -> Array:
+    """Rounded up. Its gradient is finite even where singular values coincide.
+
+    `top` bounds the largest eigenvalue of a Gram matrix, and gives the gradient of that.
+    """
     scale = magnitude(matrix)
     tall = (matrix if matrix.shape[0] >= matrix.shape[1] else matrix.T) / scale
-    gram = contract("nd,ne->de", tall, tall)
-    top = jnp.linalg.eigh(lax.stop_gradient(gram), symmetrize_input=False)[1][:, -1]
-    rounding = (len(tall) + 8 * len(gram)) * float(jnp.finfo(gram.dtype).eps)
-    return scale * root(contract("d,de,e->", top, gram, top) + rounding * jnp.trace(gram))
+    frozen = lax.stop_gradient(tall)
+    gram = contract("nd,ne->de", frozen, frozen)
+    square, gradient = top(gram)
+    rounding = (len(tall) + 8 * len(gram) + 16) * float(jnp.finfo(gram.dtype).eps)
+    # This is zero, and carries the derivative.
+    change = 2 * (contract("nd,de->ne", frozen, gradient) * (tall - frozen)).sum()
+    return scale * root(square + rounding * jnp.trace(gram) + change)
 
 
-def _all_rows(slopes: SlopeSet) -> tuple[Array, np.ndarray, Array]:
-    """The rows over their scale, the ellipsoid that each belongs to, and that scale."""
+def _all_rows(slopes: SlopeSet) -> tuple[Array, tuple[int, ...], Array]:
+    """The rows over their scale, how many each ellipsoid has, and that scale."""
     # The ellipsoids are symmetric, so the centre reaches as far as the segment through it and zero.
-    rows, ranks = jnp.vstack([slopes.centre[None], slopes.rows]), (1, *slopes.ranks)
+    rows = jnp.vstack([slopes.centre[None], slopes.rows])
     scale = magnitude(rows)
-    return rows / scale, np.repeat(np.arange(len(ranks), dtype=np.int32), ranks), scale
+    return rows / scale, (1, *slopes.ranks), scale
 
 
-def _stretches(rows: Array, weighed: Array, owners: np.ndarray) -> Array:
+def _stretches(rows: Array, weighed: Array, ranks: tuple[int, ...]) -> Array:
     """For each row, the root of `(sum s) / s_i`, which makes the rows one factor for the sum."""
-    squares = jax.ops.segment_sum((rows * weighed).sum(1), owners, owners[-1] + 1, True)
-    widths = jnp.sqrt(jnp.maximum(squares, 0) + 1e-24)
-    return jnp.sqrt(widths.sum() / widths)[owners, None]
+    shapes = [(len(list(run)), rank) for rank, run in itertools.groupby(ranks)]
+    parts = lax.split((rows * weighed).sum(1), [count * rank for count, rank in shapes])
+    squares = (part.reshape(shape).sum(1) for part, shape in zip(parts, shapes, strict=True))
+    widths = [jnp.sqrt(jnp.maximum(part, 0) + 1e-24) for part in squares]
+    by_row = [part.repeat(rank) for part, (_, rank) in zip(widths, shapes, strict=True)]
+    return jnp.sqrt(jnp.concatenate(widths).sum() / jnp.concatenate(by_row))[:, None]

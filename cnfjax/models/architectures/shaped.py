@@ -1,0 +1,58 @@
+"""Any parameterisation, kept monotone or within a Lipschitz constant whatever its leaves."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from cnfjax.arguments import positive_number, read_monotone
+from cnfjax.models.affine_map import AffineMap
+from cnfjax.models.architectures.base import Parameterisation
+from cnfjax.models.core import Core
+from cnfjax.models.lipschitz.bounds import quick_bound
+
+# How many roundings the slopes stay inside their bounds.
+_MARGIN = 32
+
+
+@dataclass(frozen=True)
+class Shaped(Parameterisation):
+    """Files hold its fields, so what `build` makes of them must not change."""
+
+    inner: Parameterisation
+    monotone: tuple[int, ...] | None = None
+    lipschitz: float | None = None
+
+    def element_shape(self, raw: Any) -> tuple[int, ...]:
+        return self.inner.element_shape(raw)
+
+    def build(self, raw: Any, columns: Array | None = None) -> Core:
+        core = self.inner.build(raw, columns)
+        if self.monotone is not None:
+            least, greatest = core.slope_range()
+            signs = np.array(self.monotone, least.dtype)
+            margin = _MARGIN * float(jnp.finfo(least.dtype).eps) * (abs(least) + abs(greatest))
+            # A slope beyond zero is reflected. Clipped, it would get no gradient to come back by.
+            excess = jnp.maximum(jnp.where(signs > 0, -least, greatest), 0)
+            core = core.add_affine(signs * (2 * excess + margin))
+        if self.lipschitz is not None:
+            bound = quick_bound(core)
+            limit = self.lipschitz * (1 - _MARGIN * float(jnp.finfo(bound.dtype).eps))
+            core = core.precompose(AffineMap(scale=limit / jnp.maximum(bound, limit)))
+        return core
+
+
+def shaped(
+    inner: Parameterisation, dim: int, monotone: Any, lipschitz: Any = None
+) -> Parameterisation:
+    """From the user's arguments."""
+    signs = read_monotone(monotone, (dim,))
+    if lipschitz is None and not signs.any():
+        return inner
+    return Shaped(
+        inner,
+        tuple(map(int, signs)) if signs.any() else None,
+        None if lipschitz is None else positive_number("lipschitz", lipschitz),
+    )

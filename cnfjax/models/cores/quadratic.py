@@ -1,0 +1,42 @@
+"""A convex quadratic: the one kind of core that is not Lipschitz."""
+
+from typing import Self
+
+import jax.numpy as jnp
+from jax import Array
+
+from cnfjax.models.affine_map import AffineMap
+from cnfjax.models.cores.sum import Term
+from cnfjax.models.lipschitz.slope_sets import SlopeSet, slope_set
+from cnfjax.models.ops import Ops, T
+
+
+class Quadratic(Term):
+    """`x -> |slopes @ x + intercepts|^2 / 2`, with `slopes` shaped (n, d)."""
+
+    slopes: Array
+    intercepts: Array
+
+    @property
+    def element_shape(self) -> tuple[int, ...]:
+        return self.slopes.shape[1:]
+
+    @property
+    def width(self) -> int:
+        return len(self.slopes)
+
+    def lower(self, ops: Ops[T], x: T) -> T:
+        return ops.sum_squares(ops.affine(self.slopes, self.intercepts, x))
+
+    def planes(self) -> tuple[Array, Array]:
+        return self.slopes, self.intercepts
+
+    def precompose(self, change: AffineMap) -> Self:
+        return type(self)(*change._replace(scale=change.scale**0.5).planes(*self.planes()))
+
+    def slope_set(self, tight: bool) -> SlopeSet:
+        zero = jnp.zeros((), self.slopes.dtype)
+        return slope_set(jnp.zeros_like(self.slopes[0]), None, zero + jnp.inf, zero)
+
+    def lipschitz_bound(self) -> Array:
+        return self.slope_set(tight=False).radius
