@@ -32,6 +32,7 @@ benchmarks: $(VENV)/.benchmarks $(VENV)/.prices build/klax/.installed
 	$(BIN)/python -m benchmarks.curves
 	$(BIN)/python -m benchmarks.certificates
 	$(BIN)/python -m benchmarks.paper
+	$(BIN)/python -m benchmarks.smooth
 	$(BIN)/python -m benchmarks.fitting --klax build/klax/bin/python
 
 # klax needs Python 3.12 or later, and gets its own choice of JAX.
