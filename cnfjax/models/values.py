@@ -92,8 +92,8 @@ class AxisRecession(Recession):
 
 @jax.custom_jvp
 def _bounded_exp(exponents: Array) -> Array:
-    """Neither zero nor infinite, and its own derivative even where it is clipped."""
-    return jnp.exp(exponents.clip(-70, 70))
+    """Its own derivative even where it is clipped. An exponent above 0 is only rounding."""
+    return jnp.exp(exponents.clip(-70, 1))
 
 
 _bounded_exp.defjvps(lambda tangents, value, _: value * tangents)

@@ -51,7 +51,7 @@ _ACCELERATED = {
     "full_norm": _Start(2, 0, 0.6, -0.5),
     "column_hinges": _Start(1, 0.2, 0.15),
 }
-_RATES = {"log_weights": 10, "log_shares": 10, "log_temperatures": 2, "log_widths": 2}
+_RATES = {"log_weights": 10.0, "log_shares": 10, "log_temperatures": 2, "log_widths": 2}
 _RATES |= {"slopes": 8, "intercepts": 2.5, "knots": 2.5}
 
 

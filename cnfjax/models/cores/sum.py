@@ -35,8 +35,9 @@ class Sum(Core):
     def of(cls, cores: Sequence[Core]) -> "Sum":
         """With no sums inside it."""
         sums = list(map(_as_sum, cores))
-        affine = jax.tree.map(lambda *parts: sum(parts), *((s.slope, s.intercept) for s in sums))
-        return cls(*affine, tuple(term for s in sums for term in s.terms))
+        affine = ((s.slope, s.intercept) for s in sums)
+        slope, intercept = jax.tree.map(lambda *parts: sum(parts), *affine)
+        return cls(slope, intercept, tuple(term for s in sums for term in s.terms))
 
     @property
     def element_shape(self) -> tuple[int, ...]:
