@@ -43,6 +43,7 @@ build/klax/.installed:
 
 # Needs Linux, a CUDA toolkit in CUDA_HOME, and 1 GB for each JAX with its CUDA compiler; no GPU.
 # The newest JAX needs Python 3.12 or later, and is held to the newest CUDA plug-in.
+# Mosaic's messages about nvdisasm are harmless: no check reads a disassembly.
 gpu-compile: gpu-compile-oldest gpu-compile-newest
 
 gpu-compile-oldest: PLUGIN = ==$(shell sed -n 's/.*"jax>=\(.*\)",/\1/p' pyproject.toml)

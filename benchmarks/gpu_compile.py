@@ -79,7 +79,8 @@ def passes(mesh, implementation, dim, dtype, function, on_tensor_cores):
     with tempfile.TemporaryDirectory() as folder:
         search = partial(function, implementation=implementation)
         executable = compile_for(mesh, search, dim, dtype, folder)
-        files = list(Path(folder).glob("*.ptx"))
+        # A module with no kernel leaves an empty file.
+        files = [file for file in Path(folder).glob("*.ptx") if file.stat().st_size]
         usage = "".join(map(assemble, files))
         has_wgmma = any("wgmma.mma_async" in file.read_text() for file in files)
     spilled = sum(map(int, re.findall(r"(\d+) bytes spill", usage)))
