@@ -11,6 +11,7 @@ from cnfjax.certify.steepest import SteepestSlope, lipschitz_lower_bound
 from cnfjax.data.weights import from_weights
 from cnfjax.fitting.fit import fit
 from cnfjax.fitting.fit.report import FitReport, History
+from cnfjax.fitting.fit.ridge import self_tuning_ridge
 from cnfjax.fitting.nets import Recipe, ball_net, box_net, simplex_net, uniform_recipe
 from cnfjax.fitting.reconstruct import reconstruct
 from cnfjax.fitting.reconstruct.report import ReconstructionReport
@@ -100,6 +101,7 @@ __all__ = [
     "representer",
     "risk",
     "save",
+    "self_tuning_ridge",
     "simplex_net",
     "spaces",
     "to_cnf",

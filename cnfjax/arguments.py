@@ -1,12 +1,12 @@
 """Conversion of single arguments, with errors that name the argument and the row."""
 
 import numbers
-import warnings
 from typing import Any, SupportsFloat
 
 import numpy as np
 
 from cnfjax.arrays import Floats
+from cnfjax.notices import warn
 
 
 def real_array(name: str, value: Any) -> Floats:
@@ -34,7 +34,8 @@ def _require_numbers(name: str, array: np.ndarray) -> None:
 
 def integer_remainders(value: Any, rounded: Floats) -> Floats:
     """`value - rounded`, exactly: what `real_array` lost of any integers beyond 2^53."""
-    remainders, is_large = np.zeros_like(rounded), np.abs(rounded) >= 2**53
+    # Unlike `zeros_like` and `abs`, these take next to no memory.
+    remainders, is_large = np.zeros(rounded.shape), (rounded >= 2**53) | (rounded <= -(2**53))
     if not is_large.any():
         return remainders
     if column_names(value) is not None:
@@ -85,7 +86,7 @@ def in_column_order(name: str, value: Any, columns: tuple[str, ...] | None) -> A
         raise ValueError(message)
     if any(a != b and a in shared for a, b in zip(given, columns, strict=True)):
         # The same names in the same order, shifted: a moving window, or a mistake.
-        warnings.warn(message, stacklevel=3)
+        warn(message)
     return value
 
 

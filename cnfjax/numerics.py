@@ -1,14 +1,18 @@
 """Products and norms that keep their accuracy on every device and at every scale."""
 
+import functools
 import math
 from collections.abc import Callable
-from typing import Any
+from typing import Any, TypeVar
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
 from cnfjax.batches import map_batches
+
+State = TypeVar("State")
 
 _UNITS_PER_BATCH = 2**22
 
@@ -16,6 +20,18 @@ _UNITS_PER_BATCH = 2**22
 def namespace(*arrays: Any) -> Any:
     """NumPy if all the arrays are its own, so that host code compiles nothing; else `jax.numpy`."""
     return np if all(isinstance(a, np.ndarray | np.generic) for a in arrays) else jnp
+
+
+def frozen(array: Array) -> Array:
+    """The same numbers, with no derivative."""
+    return array if namespace(array) is np else lax.stop_gradient(array)
+
+
+def iterate(step: Callable[[State], State], state: State, count: int) -> State:
+    """`step(step(...(state)))`: one compiled loop, unless the state is NumPy's."""
+    if namespace(*jax.tree.leaves(state)) is np:
+        return functools.reduce(lambda state, _: step(state), range(count), state)
+    return lax.fori_loop(0, count, lambda _, state: step(state), state)
 
 
 def contract(subscripts: str, *arrays: Any) -> Array:
@@ -29,23 +45,22 @@ def flatten(elements: Array) -> Array:
     return elements.reshape(elements.shape[0], math.prod(elements.shape[1:]))
 
 
-def magnitude(array: Array, axis: int | None = None) -> Array:
+def magnitude(array: Array, axis: int | tuple[int, ...] | None = None) -> Array:
     """A positive constant to divide by, so that squares stay in range."""
-    largest = lax.stop_gradient(jnp.abs(array).max(axis, keepdims=axis is not None))
+    xp, largest = namespace(array), frozen(abs(array).max(axis, keepdims=axis is not None))
     # XLA divides by multiplying with the reciprocal, which must not underflow.
-    return jnp.where(
-        largest == 0, 1, jnp.minimum(largest, 0.5 / float(jnp.finfo(largest.dtype).tiny))
-    )
+    return xp.where(largest == 0, 1, xp.minimum(largest, 0.5 / float(jnp.finfo(array.dtype).tiny)))
 
 
 def root(squares: Array) -> Array:
     """The square root, with a slope of zero at zero."""
-    return jnp.where(squares <= 0, 0, jnp.sqrt(jnp.where(squares <= 0, 1, squares)))
+    xp = namespace(squares)
+    return xp.where(squares <= 0, 0, xp.sqrt(xp.where(squares <= 0, 1, squares)))
 
 
 def lengths(vectors: Array) -> Array:
     scale = magnitude(vectors, -1)
-    return scale[..., 0] * root(jnp.square(vectors / scale).sum(-1))
+    return scale[..., 0] * root(((vectors / scale) ** 2).sum(-1))
 
 
 def norm_rounding(dim: int, dtype: jnp.dtype) -> float:
@@ -56,9 +71,9 @@ def norm_rounding(dim: int, dtype: jnp.dtype) -> float:
 def underflow(slopes: Array, count: Array | float) -> Array:
     """What `count` numbers lose when XLA flushes them to zero; nothing if all slopes are zero."""
     # A comparison would flush them too, so this reads the bits after the sign.
-    bits = lax.bitcast_convert_type(slopes, f"uint{8 * slopes.dtype.itemsize}")
-    lost = lax.stop_gradient(jnp.asarray(count, slopes.dtype)) * float(jnp.finfo(slopes.dtype).tiny)
-    return jnp.where((bits << 1).any(), lost, 0)
+    xp, bits = namespace(slopes), slopes.view(f"uint{8 * slopes.dtype.itemsize}")
+    lost = frozen(xp.asarray(count, slopes.dtype)) * float(jnp.finfo(slopes.dtype).tiny)
+    return xp.where((bits << 1).any(), lost, 0)
 
 
 def in_batches(evaluate: Callable[[Array], Array], x: Array, units: int) -> Array:

@@ -1,12 +1,12 @@
 """How finely the data was rounded, and whether the model's precision can hold it."""
 
-import warnings
 from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
 
 from cnfjax.arrays import Floats
+from cnfjax.notices import warn
 
 SINGLE, DOUBLE = float(np.finfo(np.float32).eps), float(np.finfo(np.float64).eps)
 
@@ -37,9 +37,8 @@ def check_resolution(name: str, array: Floats, dtype: np.dtype) -> None:
     blurred = (float(limits.eps) * size > 1e-4 * spread) & (spread > 16 * DOUBLE * size)
     if dtype == np.float32 and blurred.any():
         column = np.argmax(blurred)
-        warnings.warn(
+        warn(
             f"float32 cannot resolve {name}: values of size {size[column]:.3g} vary by only "
             f"{spread[column]:.3g}. Subtract a constant, or call "
-            "jax.config.update('jax_enable_x64', True) first.",
-            stacklevel=4,
+            "jax.config.update('jax_enable_x64', True) first."
         )

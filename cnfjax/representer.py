@@ -4,7 +4,6 @@ For any loss on finitely many points and any increasing regulariser of the norm,
 is a sum of the kernel at those points. `embed` uses that to make curves into elements of one space.
 """
 
-import warnings
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal
@@ -18,6 +17,7 @@ from numpy.typing import ArrayLike
 from cnfjax.arguments import brief, column_names, finite_array, in_column_order, positive_number
 from cnfjax.arrays import Floats
 from cnfjax.models.expansion import Basis, Expansion, basis_values
+from cnfjax.notices import warn
 from cnfjax.solvers.expansion import any_objective, least_squares, soft_margin
 from cnfjax.spaces import RKHS
 from cnfjax.spaces.gram import check_size, spectrum
@@ -113,10 +113,9 @@ def solve(
         exact = least_squares if loss == "squared" else soft_margin
         found = exact(features, free, y, regularizer)
     if not found.converged:
-        warnings.warn(
+        warn(
             "The solver stopped short of a stationary point. The loss and the regularizer must be "
-            "differentiable, and their sum must have a minimum.",
-            stacklevel=2,
+            "differentiable, and their sum must have a minimum."
         )
 
     coefficients = axes @ (found.penalised / roots) / np.where(scales > 0, scales, np.inf)
@@ -143,11 +142,10 @@ def solve(
     is_kept = not objective - best > 1e-2 * abs(best) + 1e-5 * gained
     terms = np.abs(coefficients) @ scales * scales.max()
     if not is_kept or float(np.finfo(dtype).eps) * terms > 1e-2 * np.abs(y).max():
-        warnings.warn(
+        warn(
             "The coefficients or the points are so large that their terms cancel beyond the "
             "precision in use. Raise regularizer, centre x, or call "
-            "jax.config.update('jax_enable_x64', True) first.",
-            stacklevel=2,
+            "jax.config.update('jax_enable_x64', True) first."
         )
     arrays = jax.device_put(arrays)
     function = Expansion(arrays[0], arrays[1], arrays[2], kernel, basis, columns)

@@ -2,6 +2,7 @@
 
 import functools
 import io
+import sys
 
 import jax
 import jax.numpy as jnp
@@ -11,8 +12,8 @@ import pandas as pd
 import pytest
 from hypothesis import given, settings
 
-from cnfjax import CNF, MaxAffine, fit, init, lipschitz_bound, to_params
-from cnfjax.fitting.fit import run
+from cnfjax import CNF, MaxAffine, fit, init, init_smooth, lipschitz_bound, to_params
+from cnfjax.fitting.fit import stacks
 from tests.references import (
     assert_convex,
     bowl,
@@ -136,6 +137,32 @@ def test_training_goes_on_from_a_start_with_the_users_optimizer():
     )
 
 
+@pytest.mark.slow
+def test_a_start_goes_on_in_its_own_variables():
+    params = init_smooth(jax.random.key(0), 3, monotone=[1, 0, 0], lipschitz=0.5)
+    frozen = optax.selective_transform(
+        optax.adam(0.05),
+        freeze_mask=jax.tree.map_with_path(lambda p, _: p[0].key != "affine", params.unconstrained),
+    )
+    x, y, options = 3 * X + 1, 2 * X[:, 1] - X[:, 0] + 1, {"steps": 200, "progress": False}
+    model, report = fit(x, y, start=params, **options)
+    assert report.lipschitz_lower <= 0.5
+    assert jax.vmap(jax.grad(model))(np.float32(100 * QUERIES))[:, 0].min() > -1e-6
+    assert report.rmse < 0.6 * y.std()
+
+    plain = init_smooth(jax.random.key(0), 3)
+    model, _ = fit(x, y, start=plain, optimizer=frozen, **options)
+    change = np.float64(model(x)) - np.float64(plain(x))
+    assert np.linalg.lstsq(np.column_stack([x, np.ones(300)]), change)[1] < 1e-6 < change.std()
+
+
+@pytest.mark.slow
+def test_a_smooth_start_is_unchanged_by_becoming_parameters():
+    start = jax.tree.map(lambda leaf: 60 * leaf, smooth_model(0))
+    kept, _ = fit(X, Y, start=start, optimizer=optax.sgd(0.0), steps=1, progress=False)
+    assert relative_rmse(kept(QUERIES), np.asarray(start(QUERIES))) < 1e-4
+
+
 def test_training_that_blows_up_or_is_cut_short_says_so():
     with pytest.warns(UserWarning, match="stopped being finite"):
         model, report = quick_fit(X, Y, optimizer=optax.sgd(1e30))
@@ -245,14 +272,14 @@ def test_progress_is_shown_only_where_someone_watches(attributes, is_shown, monk
 
 
 def test_the_default_device_trains_and_holds_the_model(monkeypatch):
-    device, used, take_steps = jax.devices("cpu")[2], set(), run.take_steps
+    device, used, take_round = jax.devices("cpu")[2], set(), stacks._Stack._round
 
     def spy(*arguments):
-        found = take_steps(*arguments)
-        used.update(found[0].devices())
+        found = take_round(*arguments)
+        used.update(found[0].flat.devices())
         return found
 
-    monkeypatch.setattr(run, "take_steps", spy)
+    monkeypatch.setattr(stacks._Stack, "_round", spy)
     with jax.default_device(device):
         model, _ = quick_fit(X, Y, steps=40)
     assert used == {d for leaf in jax.tree.leaves(model) for d in leaf.devices()} == {device}
@@ -266,6 +293,36 @@ def test_gradients_can_be_accumulated():
     assert len(set(quick_fit(X, Y, optimizer=optimizer, steps=3)[1].history.held_out)) == 1
     scalars = {name: value for name, value in vars(report).items() if name != "history"}
     assert {type(value) for value in scalars.values()} == {bool, int, float}
+
+
+def test_an_interrupt_returns_the_best_model_so_far(monkeypatch):
+    def until(last):
+        def rounds(items):
+            yield from items[:last]
+            raise KeyboardInterrupt
+
+        def track(items, stage):
+            return rounds(items) if stage == "training" else items
+
+        monkeypatch.setattr(sys.modules["cnfjax.fitting.fit"], "tracker", lambda _: track)
+
+    until(21)
+    with pytest.warns(UserWarning, match="interrupted"):
+        model, report = quick_fit(X, Y)
+    assert (report.history.steps[-1], report.converged) == (600, False)
+    assert relative_rmse(model(QUERIES), TRUTH) < 0.2
+    until(0)
+    with pytest.raises(KeyboardInterrupt):
+        quick_fit(X, Y)
+
+
+@pytest.mark.slow
+def test_the_batch_and_the_gradients_weight_are_options():
+    wrong = {"gradients": 0 * X, "batch_size": 16}
+    ignored, heeded = (quick_fit(X, Y, gradient_weight=w, **wrong)[1].rmse for w in (0, 10))
+    assert ignored < 0.15 * Y.std() < 0.5 * Y.std() < heeded
+    with pytest.warns(UserWarning, match="pass concave=True"):
+        quick_fit(X, gradients=-bowl_gradient(X), steps=40)
 
 
 def spoiled(array, value):
@@ -288,6 +345,12 @@ def spoiled(array, value):
         ({"lipschitz": -1}, "lipschitz must be"),
         ({"lipschitz": X}, r"^lipschitz must be .* not an array shaped \(300, 3\)\.$"),
         ({"steps": X.tolist()}, "^steps must be.{,120}$"),
+        ({"y": None}, "pass gradients"),
+        ({"y": None, "gradients": X, "loss": optax.huber_loss}, "no loss"),
+        ({"batch_size": 0}, "batch_size must be"),
+        ({"gradient_weight": -1}, "gradient_weight must be"),
+        ({"strong_convexity": 0, "monotone": 1}, "slopes have no bound"),
+        ({"strong_convexity": 1, "strict": True}, "for the default networks"),
         ({"steps": 0}, "steps must be"),
         ({"key": 3}, "key must be"),
         ({"key": np.ones((2, 2), np.uint32)}, "key must be"),

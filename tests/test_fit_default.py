@@ -8,7 +8,8 @@ import pytest
 from cnfjax import apply, audit, fit, to_params
 from cnfjax.data.standard import Standard
 from cnfjax.fitting.fit import polish
-from cnfjax.fitting.fit.run import Checkpoint, Split
+from cnfjax.fitting.fit.folds import Shuffle
+from cnfjax.fitting.fit.training import Checkpoint
 from tests.references import assert_convex, bowl, bowl_gradient, relative_rmse, smooth_model, train
 
 X, QUERIES = np.random.default_rng(0).uniform(-1, 1, (2, 300, 3))
@@ -62,8 +63,8 @@ def test_the_polish_recovers_a_model_from_nearby():
     truth = jax.tree.map(np.float64, smooth_model(0))
     standard = Standard(X, np.float64(truth(X)), None, np.eye(3), np.eye(3), 1.0)
     start = Checkpoint(jax.tree.map(lambda leaf: 1.02 * leaf, truth), np.inf, np.inf, np.inf)
-    split = Split(np.arange(250), np.arange(250, 300), np.ones(300))
-    found = polish.polished(start, standard, split)
+    shuffle = Shuffle.of(np.arange(300), np.ones(300), np.random.default_rng(0))
+    found = polish.polished(start, standard, shuffle, shuffle.fold(3, 2))
     assert relative_rmse(start.core(QUERIES), np.asarray(truth(QUERIES))) > 0.05
     assert relative_rmse(found.core(QUERIES), np.asarray(truth(QUERIES))) < 1e-4
 
@@ -72,5 +73,5 @@ def test_the_polish_recovers_a_model_from_nearby():
 def test_easy_folds_do_not_flatter_the_held_out_error():
     noise = np.random.default_rng(2).normal(size=40)
     _, report = fit(X[:40], noise, progress=False)
-    assert report.networks >= 8
+    assert report.networks == 8
     assert report.held_out_rmse > 0.75 * noise.std()

@@ -8,7 +8,8 @@ import pytest
 from scipy.optimize import minimize as descend
 from scipy.special import logsumexp, softmax
 
-from cnfjax import fit, lipschitz_bound, minimize, spaces
+from benchmarks.smooth import stresses
+from cnfjax import fit, lipschitz_bound, maximize, minimize, spaces
 from tests.references import assert_convex, bowl, bowl_gradient, relative_rmse
 
 pytestmark = pytest.mark.slow
@@ -95,3 +96,36 @@ def test_alpha_on_curves_in_double_precision(x64):
     assert report.dimension == 3
     assert report.residual <= 1e-3
     assert relative_rmse(model(1e6 + QUERIES @ modes), 1e9 + TRUTH) < 0.01
+
+
+def test_an_energy_from_its_stresses_alone():
+    (x, stress, _), (queries, truth, _) = stresses(0), stresses(1)
+    model, report = fit(x + 50, gradients=1e6 * stress)
+    errors = slopes_of(model, queries + 50)[:1000] / 1e6 - truth
+    assert np.linalg.norm(errors) < 0.005 * np.linalg.norm(truth)
+    assert abs(model(np.float64(x + 50).mean(0))) < 1
+    on_samples = slopes_of(model, x + 50)[:1000] - 1e6 * stress
+    assert report.rmse == pytest.approx(np.sqrt(np.mean(on_samples**2)), rel=0.02)
+    assert 0.5 < report.held_out_rmse / (1e6 * errors.std()) < 3
+
+
+def test_a_square_is_followed_beyond_the_data_and_keeps_its_curvature():
+    weights = np.array([1, 4, 0.25])
+
+    def f(x):
+        return -(np.square(x) @ weights + np.square(x[:, 0] - x[:, 1]))
+
+    model, report = fit(X, f(X), strong_convexity=1.5, concave=True, space=spaces.Weighted(weights))
+    assert relative_rmse(model(5 * QUERIES), f(5 * QUERIES)) < 0.1
+    assert report.lipschitz == np.inf
+    hessians = -np.float64(jax.jit(jax.vmap(jax.hessian(model)))(np.float32(100 * QUERIES)))
+    assert np.linalg.eigvalsh(hessians / np.sqrt(np.outer(weights, weights))).min() >= 1.5
+    assert maximize(model).status == "optimal"
+
+
+def test_strong_convexity_holds_across_a_subspace_and_warns_if_too_large():
+    modes = np.linalg.qr(np.random.default_rng(0).normal(size=(140, 4))).Q.T
+    with pytest.warns(UserWarning, match="contradicts the stated strong_convexity=9"):
+        model, _ = fit(X @ modes[:3], np.square(X).sum(1), strong_convexity=9, steps=300)
+    across = np.asarray(model(np.array([[-1.0], [0], [1]]) * modes[3]))
+    assert across @ [1, -2, 1] == pytest.approx(9, rel=1e-3)

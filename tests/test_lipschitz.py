@@ -24,6 +24,7 @@ from cnfjax.models.cores.logsumexp import LogSumExp
 from cnfjax.models.cores.smooth_norm import SmoothNorm
 from cnfjax.models.cores.sum import Sum
 from cnfjax.models.lipschitz.slope_sets import enclosing_ellipsoid
+from cnfjax.models.uncompiled import runs_in_numpy
 from tests.references import definition, network, scrambled, seeds, smooth_model
 
 pytestmark = pytest.mark.quick_compile
@@ -49,8 +50,9 @@ def test_the_bounds_bracket_a_brute_force_search(layout, seed, size):
     assert np.linalg.norm(direction) == pytest.approx(1, abs=1e-6)
 
 
-@given(seed=seeds, scale=st.sampled_from([1e-12, 1, 1e12]))
-def test_smooth_models_are_bracketed_at_any_scale(seed, scale):
+@pytest.mark.parametrize("in_numpy", [False, True])
+@given(seed=seeds, scale=st.sampled_from([1e-12, 1, 1e10, 1e12]))
+def test_smooth_models_are_bracketed_at_any_scale(in_numpy, seed, scale):
     model = smooth_model(seed)
     pools, *norms = model.terms
     rises = SPHERE @ model.slope + (pools.slopes @ SPHERE.T).max(1).T @ pools.weights
@@ -58,6 +60,8 @@ def test_smooth_models_are_bracketed_at_any_scale(seed, scale):
     scaled = jax.tree_util.tree_map_with_path(
         lambda path, leaf: leaf * np.float32(1 if path[-1].name == "weights" else scale), model
     )
+    scaled = jax.device_put(scaled) if in_numpy else scaled
+    assert runs_in_numpy(scaled) == in_numpy or scale == 1e12
     upper, lower = lipschitz_bound(scaled) / scale, lipschitz_lower_bound(scaled).value / scale
     assert 0.99 * rises.max() <= lower <= upper <= 1.3 * rises.max()
     assert rises.max() <= upper

@@ -132,6 +132,7 @@ jax.config.update("jax_num_cpu_devices", 2)
 jax.distributed.initialize(sys.argv[1], 2, int(sys.argv[2]), coordinator_bind_address=sys.argv[1])
 from jax.experimental.multihost_utils import process_allgather
 from cnfjax import reconstruct
+from tests.test_fit import quick_fit
 from tests.test_mesh import everything, tied_table
 
 mesh = jax.sharding.Mesh(np.reshape(jax.devices(), (2, 2)), ("planes", "rows"))
@@ -141,6 +142,8 @@ jax.tree.map(np.testing.assert_array_equal, found, jax.jit(everything)(*table))
 x = np.random.default_rng(0).normal(size=(30, 3))
 model, report = reconstruct(x, (x**2).sum(1), gradients=2 * x, mesh=mesh)
 np.testing.assert_allclose(model(x), (x**2).sum(1), atol=1e-5)
+spread, alone = (quick_fit(x, (x**2).sum(1), steps=40, mesh=m)[0] for m in (mesh, None))
+np.testing.assert_allclose(spread(x), alone(x), atol=1e-3)
 print("agreed on", jax.process_count())
 """
 

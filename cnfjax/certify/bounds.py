@@ -143,5 +143,5 @@ def _read(
     queries = read_numbers("queries", queries, samples.x.columns)
     batch = batch_shape("queries", queries.nearest.shape, samples.origin.shape, "the rows of x are")
     family = Interpolants(samples, lipschitz, HostKernel("auto", tracker(progress)), alpha)
-    warn_if_repair_is_large(samples, family.repair, stacklevel=3)
+    warn_if_repair_is_large(samples, family.repair)
     return queries.minus(samples.origin).reshape(-1, samples.origin.size), batch, family

@@ -1,15 +1,16 @@
 """A lower bound on a model's Lipschitz constant, with a direction that proves it."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
-import equinox as eqx
 import jax
 import jax.numpy as jnp
-from jax import Array, lax
+import numpy as np
+from jax import Array
 
 from cnfjax.models import Model, split
-from cnfjax.models.base import in_one_precision, require_model
-from cnfjax.numerics import lengths
+from cnfjax.models.base import require_model
+from cnfjax.models.uncompiled import compiled_unless_in_numpy, recession_gradients
+from cnfjax.numerics import frozen, iterate, lengths, namespace
 
 _STARTS = 128
 _ROUNDS = 30
@@ -45,36 +46,38 @@ def lipschitz_lower_bound(model: Model, *, key: Array | None = None) -> Steepest
         (2.0, -1.0)
     """
     require_model(model)
-    return _steepest(model, jax.random.key(0) if key is None else key)
+    return _steepest(model, key)
 
 
-@eqx.filter_jit
-def _steepest(model: Model, key: Array) -> SteepestSlope:
-    frame, core = split(in_one_precision(model))
-    space, frozen = frame.space, lax.stop_gradient(core)
-    slopes, _ = frozen.planes()
-    longest = slopes[lax.top_k(lengths(slopes), min(_STARTS, len(slopes)))[1]]
-    starts = jax.random.normal(key, (_STARTS, slopes.shape[1]), slopes.dtype)
+@compiled_unless_in_numpy
+def _steepest(model: Model, key: Array | None) -> SteepestSlope:
+    frame, core = split(model)
+    space, fixed = frame.space, jax.tree.map(frozen, core)
+    slopes, _ = fixed.planes()
+    xp, dim = namespace(slopes), slopes.shape[1]
+    longest = slopes[xp.argsort(-lengths(slopes))[:_STARTS]]
+    starts: Any = np.random.default_rng(0).normal(size=(_STARTS, dim)).astype(slopes.dtype)
+    starts = starts if key is None else jax.random.normal(key, starts.shape, slopes.dtype)
 
-    def unit(vectors: Array, otherwise: Array) -> Array:
+    def unit(vectors: Any, otherwise: Any) -> Array:
         size = lengths(vectors)[:, None]
-        return jnp.where(size > 0, vectors / size, otherwise)
+        return xp.where(size > 0, vectors / size, otherwise)
 
-    def climb(_: int, directions: Array) -> Array:
-        return unit(jax.grad(lambda u: frozen.recession(u).sum())(directions), directions)
+    def climb(directions: Any) -> Array:
+        if xp is np:
+            return unit(recession_gradients(fixed, directions), directions)
+        return unit(jax.grad(lambda u: fixed.recession(u).sum())(directions), directions)
 
-    first_axis = jnp.eye(1, slopes.shape[1], dtype=slopes.dtype)
-    directions = lax.fori_loop(0, _ROUNDS, climb, unit(jnp.vstack([longest, starts]), first_axis))
-    elements = space.from_coordinates(frame.without_basis(directions))
+    first_axis = xp.eye(1, dim, dtype=slopes.dtype)
+    directions = iterate(climb, unit(xp.vstack([longest, starts]), first_axis), _ROUNDS)
+    elements = xp.asarray(space.from_coordinates(frame.without_basis(directions)))
     if space.is_singular and elements.shape == directions.shape:
         # No element has the rest of the coordinates, so the model may be flatter than its core.
-        directions = space.coordinates(elements.reshape(-1, *space.element_shape))
-        sizes = jnp.maximum(lengths(directions), 1e-3)[:, None]
+        directions = xp.asarray(space.coordinates(elements.reshape(-1, *space.element_shape)))
+        sizes = xp.maximum(lengths(directions), 1e-3)[:, None]
         directions, elements = directions / sizes, elements / sizes
     values = core.recession(directions)
-    best = jnp.argmax(values)
-    rounding = frozen.slope_set(tight=False).rounding
-    value = (
-        values[best] * (1 - (slopes.shape[1] + 8) * float(jnp.finfo(values.dtype).eps)) - rounding
-    )
-    return SteepestSlope(jnp.maximum(value, 0), elements[best].reshape(model.element_shape))
+    best, rounding = xp.argmax(values), fixed.slope_set(tight=False).rounding
+    value = values[best] * (1 - (dim + 8) * float(jnp.finfo(values.dtype).eps)) - rounding
+    direction = elements[best].reshape(model.element_shape).astype(slopes.dtype)
+    return SteepestSlope(xp.maximum(value, 0).astype(slopes.dtype), direction)

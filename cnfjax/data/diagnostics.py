@@ -1,7 +1,5 @@
 """Warnings for samples that clearly contradict the stated shape, which a fit would flatten."""
 
-import warnings
-
 import numpy as np
 from scipy.special import fdtrc
 
@@ -9,6 +7,7 @@ from cnfjax.arrays import Floats, Indices
 from cnfjax.data.constraints import SlopeConstraints
 from cnfjax.data.samples import Samples
 from cnfjax.data.standard import Standard
+from cnfjax.notices import warn
 
 _MAX_ROWS, _MAX_AXES = 20_000, 32
 # The quantiles at which a bend is looked for along each direction.
@@ -21,24 +20,51 @@ def warn_if_independent(samples: Samples) -> None:
     if samples.partials is not None:
         return
     if count <= samples.points.shape[1] + 1 and count <= samples.whitening.rank + 1:
-        warnings.warn(
+        warn(
             "The points are affinely independent, so any values look convex and the samples show "
-            "no curvature. That takes more samples than dimensions.",
-            stacklevel=3,
+            "no curvature. That takes more samples than dimensions."
         )
 
 
-def warn_if_repair_is_large(samples: Samples, repair: float, stacklevel: int) -> None:
+def warn_if_repair_is_large(samples: Samples, repair: float) -> None:
     if repair > 1e-3 * (spread := np.ptp(samples.values)):
-        warnings.warn(
+        warn(
             f"The data misses {'concavity' if samples.concave else 'convexity'} and was repaired "
             f"by {repair:.3g}, where y has a range of only {spread:.3g}. Rounding could explain "
-            "that. Pass more digits, subtract a constant before rounding, or use `regress`.",
-            stacklevel=stacklevel + 1,
+            "that. Pass more digits, subtract a constant before rounding, or use `regress`."
         )
 
 
-def warn_if_wrong_curvature(samples: Samples, standard: Standard, residuals: Floats) -> None:
+def warn_if_gradients_fall(samples: Samples, standard: Standard) -> None:
+    """A convex function has `(g - g') . (x - x') >= 0` for any two points, and so on average."""
+    assert standard.gradients is not None
+    roots = np.sqrt(samples.weights)[:, None]
+    points, gradients = (
+        roots * (a - np.average(a, 0, samples.weights))
+        for a in (standard.points, standard.gradients)
+    )
+    if np.vdot(points, gradients) < -0.2 * np.linalg.norm(points) * np.linalg.norm(
+        roots * standard.gradients
+    ):
+        warn(_wrong_curvature(samples, None))
+
+
+def _wrong_curvature(samples: Samples, strong_convexity: float | None) -> str:
+    shape, remedy = ("concave", "leave out") if samples.concave else ("convex", "pass")
+    if strong_convexity:
+        return (
+            f"The data contradicts the stated strong_convexity={strong_convexity:g}: it bends less "
+            f"than that, which the model cannot follow. Lower it, or check that y is {shape}."
+        )
+    return (
+        f"The data does not look {shape}: it bends the other way, which the model cannot "
+        f"follow. If it bends that way in every direction, {remedy} concave=True."
+    )
+
+
+def warn_if_wrong_curvature(
+    samples: Samples, standard: Standard, residuals: Floats, strong_convexity: float | None = None
+) -> None:
     """Warn if, along some direction, the values curve down and the model has missed that.
 
     Either sign alone would mislead: noise or a skewed design can tilt the first, and a model that
@@ -50,7 +76,10 @@ def warn_if_wrong_curvature(samples: Samples, standard: Standard, residuals: Flo
     freedom = len(rows) - affine.shape[1] - 1
     if freedom < 1 or not standard.y_scale:
         return
-    targets = np.column_stack([standard.values[rows], residuals[rows] / standard.y_scale]) * root
+    stated = (strong_convexity or 0) / 2 * np.square(samples.points[rows]).sum(1) / standard.y_scale
+    targets = (
+        np.column_stack([standard.values[rows] - stated, residuals[rows] / standard.y_scale]) * root
+    )
     trend = np.linalg.lstsq(affine, targets[:, 0])[0][1:]
     columns = points @ standard.decoder[:, :_MAX_AXES]
     along = np.column_stack([points @ trend, points[:, :_MAX_AXES], columns])
@@ -78,12 +107,7 @@ def warn_if_wrong_curvature(samples: Samples, standard: Standard, residuals: Flo
     )
     is_visible = downward.min(1) * sizes[1] > 0.01 * np.linalg.norm(targets[:, 0])
     if (((downward > 0.2) & is_significant).all(1) & is_visible).any():
-        shape, remedy = ("concave", "leave out") if samples.concave else ("convex", "pass")
-        warnings.warn(
-            f"The data does not look {shape}: it bends the other way, which the model cannot "
-            f"follow. If it bends that way in every direction, {remedy} concave=True.",
-            stacklevel=3,
-        )
+        warn(_wrong_curvature(samples, strong_convexity))
 
 
 def warn_if_too_steep(
@@ -121,11 +145,10 @@ def warn_if_too_steep(
     if fdtrc(rank, freedom, min(ratio, 1e300)) < 1e-4:
         stated = ["monotone or slope_bounds"] if shape.bounded.any() else []
         stated += [] if shape.lipschitz is None else [f"lipschitz={shape.lipschitz:g}"]
-        warnings.warn(
+        warn(
             f"The data contradicts the stated {', or '.join(stated)}: the model keeps that shape, "
             f"and so misses a trend with {min(explained[1] / totals[2], 1):.0%} of the variance of "
-            "y. Check the signs and the units, or widen the bounds.",
-            stacklevel=3,
+            "y. Check the signs and the units, or widen the bounds."
         )
 
 

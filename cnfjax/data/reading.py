@@ -1,6 +1,6 @@
 """From what users pass to `Samples`, with errors that name the argument and the row."""
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -11,6 +11,30 @@ from cnfjax.data.samples import Samples, distinct_rows
 from cnfjax.precision import check_resolution
 from cnfjax.spaces import Space
 from cnfjax.spaces.base import read_space
+
+
+class Given(NamedTuple):
+    """The user's rows, checked and otherwise as they came."""
+
+    x: Numbers
+    y: Numbers
+    slopes: Numbers | None
+    weights: Floats
+    space: Space
+
+
+def read_given(x: Any, y: Any, gradients: Any, weights: Any, space: Any) -> Given:
+    x, y = read_numbers("x", x), read_numbers("y", y)
+    shape, count = x.nearest.shape[1:], _row_count(x.nearest, y.nearest)
+    space = read_space(space, shape, "x", x.columns)
+    weights = np.ones(count) if weights is None else read_weights(weights, count)
+    if gradients is not None:
+        gradients = read_slopes("gradients", gradients, shape, space, x.columns)
+        if len(gradients.nearest) != count:
+            raise ValueError(
+                f"gradients has {len(gradients.nearest)} rows and x {count}; they must match."
+            )
+    return Given(x, y, gradients, weights, space)
 
 
 def read_samples(
@@ -24,18 +48,13 @@ def read_samples(
     space: Any = None,
     exact: bool = False,
 ) -> Samples:
+    return samples_of(read_given(x, y, gradients, weights, space), concave, dtype, exact)
+
+
+def samples_of(given: Given, concave: bool, dtype: np.dtype, exact: bool = False) -> Samples:
     """If `exact`, a column is centred only where that loses none of its digits."""
-    x, y = read_numbers("x", x), read_numbers("y", y)
-    shape, count = x.nearest.shape, _row_count(x.nearest, y.nearest)
-    space = read_space(space, shape[1:], "x", x.columns)
-    weights = np.ones(count) if weights is None else read_weights(weights, count)
-    parts = [x, y]
-    if gradients is not None:
-        parts.append(read_slopes("gradients", gradients, shape[1:], space, x.columns))
-        if len(parts[2].nearest) != count:
-            raise ValueError(
-                f"gradients has {len(parts[2].nearest)} rows and x {count}; they must match."
-            )
+    parts = [part for part in given[:3] if part is not None]
+    shape, weights, space = given.x.nearest.shape, given.weights, given.space
     used = np.flatnonzero(weights)
     firsts, places = distinct_rows(np.hstack([part.take(used).keys for part in parts]))
     x, y, *slopes = (part.take(used[firsts]) for part in parts)

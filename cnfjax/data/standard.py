@@ -1,6 +1,5 @@
 """Samples in the coordinates that networks train in: the principal axes of the scaled columns."""
 
-import warnings
 from typing import NamedTuple
 
 import numpy as np
@@ -9,6 +8,7 @@ from cnfjax.arrays import Floats
 from cnfjax.data.box import extend_for_box
 from cnfjax.data.constraints import SlopeConstraints
 from cnfjax.data.samples import Samples
+from cnfjax.notices import warn
 
 _MAX_AXES = 512
 
@@ -32,6 +32,15 @@ class Standard(NamedTuple):
     decoder: Floats
     y_scale: float
 
+    def at(self, samples: Samples) -> "Standard":
+        """Other samples in these coordinates."""
+        scale, gradients = self.y_scale or 1, samples.gradients
+        return self._replace(
+            points=samples.points @ self.encoder,
+            values=samples.values / scale,
+            gradients=None if gradients is None else gradients @ self.decoder.T / scale,
+        )
+
 
 def standardise(samples: Samples, shape: SlopeConstraints) -> Standard:
     """With a box, the coordinates include the directions across the hull that it needs."""
@@ -45,10 +54,9 @@ def standardise(samples: Samples, shape: SlopeConstraints) -> Standard:
             "Pass fewer columns, or call `reconstruct`."
         )
     if variances[_MAX_AXES:].sum() > 0.01 * variances.sum():
-        warnings.warn(
+        warn(
             f"The model sees only the first {_MAX_AXES} principal axes of x, which leave out "
-            f"{variances[_MAX_AXES:].sum() / variances.sum():.0%} of its variance.",
-            stacklevel=3,
+            f"{variances[_MAX_AXES:].sum() / variances.sum():.0%} of its variance."
         )
     if len(variances):
         encoder = whitening.to_user.T @ whitening.standard.matrix[:, :_MAX_AXES]
@@ -69,7 +77,7 @@ def standardise(samples: Samples, shape: SlopeConstraints) -> Standard:
     gradients = None if samples.gradients is None else samples.gradients @ decoder.T
     y_scale = float(np.sqrt(np.square(samples.values).mean()))
     if np.ptp(samples.values) == 0:
-        y_scale = 0.0 if gradients is None else float(np.abs(gradients).max())
+        y_scale = 0.0 if gradients is None else float(np.sqrt(np.square(gradients).sum(1).mean()))
     if is_boxed:
         y_scale = max(y_scale, float(np.abs(shape.least_norm_slope) @ np.abs(decoder).max(0)))
     values = samples.values / y_scale if y_scale else np.zeros(count)

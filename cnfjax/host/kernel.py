@@ -7,7 +7,7 @@ to one of a few sizes.
 import dataclasses
 from collections.abc import Callable
 from functools import partial
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
@@ -17,7 +17,9 @@ from jax.sharding import Mesh
 from cnfjax.arrays import Floats, Indices
 from cnfjax.host.progress import Track
 from cnfjax.kernel import Implementation, argmax_affine
-from cnfjax.models import Functional, MaxAffine, Model, apply, lipschitz_bound
+from cnfjax.models import Functional, MaxAffine, Model, apply, lipschitz_bound, split
+from cnfjax.models.uncompiled import runs_in_numpy
+from cnfjax.models.values import Values
 from cnfjax.numerics import norm_rounding
 
 # Few enough for a progress bar to move, and enough for pruning to pay.
@@ -53,6 +55,8 @@ class HostKernel(NamedTuple):
             x = x if origin is None else x - origin.ravel() + remainders
             if isinstance(model.core, MaxAffine):
                 return self._values_of_planes(model, model.core, x).astype(np.float64)
+            if runs_in_numpy(model) and len(x) * model.convex_core.width <= _SMALL_TABLE // 4:
+                return _smooth_values(jax.device_get(model), x).astype(np.float64)
             model = model if origin is None else dataclasses.replace(model, origin=0 * origin)
         evaluate = partial(apply, model, implementation=self.implementation, mesh=self.mesh)
         elements = x.reshape(len(x), *model.element_shape)
@@ -106,6 +110,13 @@ def planes_lipschitz_bound(model: Functional) -> float:
         return float(lengths.max() * (1 + norm_rounding(slopes.shape[1], slopes.dtype)))
     longest = slopes[np.resize(np.argsort(-lengths), 8)]
     return float(lipschitz_bound(MaxAffine(*jax.device_put((longest, 0 * longest[:, 0])))))
+
+
+def _smooth_values(model: Functional, centred: Floats) -> np.ndarray:
+    (frame, core), dtype = split(model), jax.tree.leaves(model)[0].dtype
+    points, rows = frame.to_core(centred.astype(dtype)), max(8, 4 * _SCORES_PER_BLOCK // core.width)
+    blocks: list[Any] = np.split(points, range(rows, len(points), rows))
+    return frame.from_core(np.concatenate([core.lower(Values(), block.T)[0] for block in blocks]))
 
 
 def _search_in_numpy(x: Floats, slopes: Floats, intercepts: Floats) -> Indices:

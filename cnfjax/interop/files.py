@@ -4,7 +4,6 @@ import json
 import os
 import shutil
 import tempfile
-import warnings
 import zipfile
 import zlib
 from pathlib import Path
@@ -17,6 +16,7 @@ from cnfjax.interop import schema
 from cnfjax.interop.admissible import check_admissible, stacked_axes
 from cnfjax.models import Model
 from cnfjax.models.expansion import Expansion
+from cnfjax.notices import warn
 from cnfjax.spaces import Space
 
 Saved = Model | Space | Expansion
@@ -95,9 +95,7 @@ def load(path: str | os.PathLike[str]) -> Any:
         remedy = "Call jax.config.update('jax_enable_x64', True) first to keep it whole."
         if any((np.abs(leaf) > np.finfo(np.float32).max).any() for leaf in doubles):
             raise ValueError(f"{path} holds float64 numbers beyond the range of float32. {remedy}")
-        warnings.warn(
-            f"{path} holds a float64 model, now rounded to float32. {remedy}", stacklevel=2
-        )
+        warn(f"{path} holds a float64 model, now rounded to float32. {remedy}")
     return jax.tree.map(lambda a: jax.device_put(a) if isinstance(a, np.ndarray) else a, model)
 
 

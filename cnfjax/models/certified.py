@@ -5,6 +5,7 @@ from jax import Array
 
 from cnfjax.models.base import Model, in_one_precision, require_model
 from cnfjax.models.cores.cnf import CNF
+from cnfjax.models.uncompiled import compiled_unless_in_numpy
 
 
 def lipschitz_bound(model: Model) -> Array:
@@ -31,9 +32,9 @@ def product_bound(model: Model) -> Array:
     return _product_bound(model)
 
 
-@eqx.filter_jit
+@compiled_unless_in_numpy
 def _lipschitz_bound(model: Model) -> Array:
-    return in_one_precision(model).convex_core.lipschitz_bound()
+    return model.convex_core.lipschitz_bound()
 
 
 @eqx.filter_jit

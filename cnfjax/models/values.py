@@ -1,4 +1,4 @@
-"""The operations on JAX arrays shaped (units, batch): a core's values, and its rates far out."""
+"""The operations on arrays shaped (units, batch): a core's values, and its rates far out."""
 
 import functools
 from collections.abc import Callable
@@ -7,13 +7,14 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jax import Array, lax
+import numpy as np
+from jax import Array
 
 from cnfjax.kernel import max_affine
 from cnfjax.models import partitions
 from cnfjax.models.ops import Ops
 from cnfjax.models.partitions import Groups
-from cnfjax.numerics import contract, lengths
+from cnfjax.numerics import contract, frozen, lengths, namespace
 
 # `max_affine`, with its options chosen.
 Search = Callable[[Array, Array, Array], Array]
@@ -44,20 +45,21 @@ class Values(Ops[Array]):
         return self.search(h.T, slopes, intercepts)[None]
 
     def logsumexp(self, h: Array, temperatures: Array, weights: Array) -> Array:
-        runs, t = _runs(h, weights), _positive(temperatures)
-        top = lax.stop_gradient(runs.max(1))
+        xp, runs, t = namespace(h), _runs(h, weights), _positive(temperatures)
+        top = frozen(runs.max(1))
         # XLA may compute the runs again and round them otherwise, which a tiny t would magnify.
-        top = top - 2 * float(jnp.finfo(h.dtype).eps) * jnp.abs(top)
-        shares = _bounded_exp((runs - top[:, None]) * (1 / t[..., None]))
-        return _weighted_sum(weights, top + t * jnp.log(shares.mean(1)))
+        top = top - 2 * float(jnp.finfo(h.dtype).eps) * abs(top)
+        exp = _bounded_exp if xp is np else _bounded_exp_and_slope
+        shares = exp((runs - top[:, None]) * (1 / t[..., None]))
+        return _weighted_sum(weights, top + t * xp.log(shares.mean(1)))
 
     def smooth_norm(self, h: Array, temperatures: Array, weights: Array) -> Array:
-        squares, t = jnp.square(_runs(h, weights)).sum(1), _positive(temperatures)
+        squares, t = (_runs(h, weights) ** 2).sum(1), _positive(temperatures)
         # This form does not cancel where the term is nearly a quadratic.
-        return _weighted_sum(weights, squares / (jnp.sqrt(squares + jnp.square(t)) + t))
+        return _weighted_sum(weights, squares / (namespace(h).sqrt(squares + t**2) + t))
 
     def sum_squares(self, h: Array) -> Array:
-        return jnp.square(h).sum(0, keepdims=True) / 2
+        return (h**2).sum(0, keepdims=True) / 2
 
 
 class Recession(Values):
@@ -76,7 +78,8 @@ class Recession(Values):
         return _weighted_sum(weights, lengths(_runs(h, weights).swapaxes(1, 2)))
 
     def sum_squares(self, h: Array) -> Array:
-        return jnp.where((h != 0).any(0, keepdims=True), jnp.inf, jnp.zeros_like(h[:1]))
+        xp = namespace(h)
+        return xp.where((h != 0).any(0, keepdims=True), xp.inf, xp.zeros_like(h[:1]))
 
 
 class AxisRecession(Recession):
@@ -90,13 +93,14 @@ class AxisRecession(Recession):
         return planes.max(0, keepdims=True)
 
 
-@jax.custom_jvp
 def _bounded_exp(exponents: Array) -> Array:
-    """Its own derivative even where it is clipped. An exponent above 0 is only rounding."""
-    return jnp.exp(exponents.clip(-70, 1))
+    """An exponent above 0 is only rounding."""
+    return namespace(exponents).exp(exponents.clip(-70, 1))
 
 
-_bounded_exp.defjvps(lambda tangents, value, _: value * tangents)
+# It is its own derivative even where it is clipped.
+_bounded_exp_and_slope = jax.custom_jvp(_bounded_exp)
+_bounded_exp_and_slope.defjvps(lambda tangents, value, _: value * tangents)
 
 
 def _runs(h: Array, weights: Array) -> Array:
@@ -104,7 +108,8 @@ def _runs(h: Array, weights: Array) -> Array:
 
 
 def _positive(temperatures: Array) -> Array:
-    return jnp.maximum(temperatures, 2 * float(jnp.finfo(temperatures.dtype).tiny) ** 0.5)[:, None]
+    least = 2 * float(jnp.finfo(temperatures.dtype).tiny) ** 0.5
+    return namespace(temperatures).maximum(temperatures, least)[:, None]
 
 
 def _weighted_sum(weights: Array, terms: Array) -> Array:

@@ -5,7 +5,6 @@ For profits, pass their negatives. Each model is `max_k (q_k . x - penalty_k)`, 
 a probability on the scenarios.
 """
 
-import warnings
 from typing import Any
 
 import jax
@@ -26,6 +25,7 @@ from cnfjax.host.progress import tracker
 from cnfjax.models import Functional, MaxAffine, Model, apply
 from cnfjax.models.base import require_model
 from cnfjax.models.inputs import read_points
+from cnfjax.notices import warn
 from cnfjax.precision import rounded_down
 from cnfjax.risk.scenarios import Positions, exact_probabilities
 
@@ -141,7 +141,7 @@ def _learn(
     arrays = slopes.astype(samples.dtype), rounded_down(intercepts, samples.dtype)
     model = Functional(MaxAffine(*jax.device_put(arrays)), columns=samples.x.columns)
     repair = positions.repair(weightings)
-    warn_if_repair_is_large(samples, repair - tolerance, stacklevel=3)
+    warn_if_repair_is_large(samples, repair - tolerance)
 
     errors = np.abs(samples.residuals(model, kernel))
     size = max(np.abs(samples.elements).max(), np.abs(risks).max())
@@ -151,10 +151,9 @@ def _learn(
         <= max(tolerance, min(repair, positions.noise)) + 8 * positions.rounding + rounding
     )
     if not converged:
-        warnings.warn(
+        warn(
             f"The model misses row {samples.rows[errors.argmax()]} by {errors.max():.3g}. It is "
-            "still a risk measure. The data may be finer than the solver can resolve.",
-            stacklevel=3,
+            "still a risk measure. The data may be finer than the solver can resolve."
         )
     return model, ReconstructionReport(
         rmse=float(np.sqrt(np.average(errors**2, weights=samples.weights))),

@@ -1,9 +1,9 @@
 """The driver that trains convex networks."""
 
+import dataclasses
 import functools
 import math
-import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Literal
 
 import jax
@@ -11,47 +11,63 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 from jax import Array
+from jax.sharding import Mesh
 from numpy.typing import ArrayLike
 
-from cnfjax.arguments import brief, positive_integer
+from cnfjax.arguments import brief, positive_integer, positive_number
 from cnfjax.certify.steepest import lipschitz_lower_bound
 from cnfjax.data.constraints import SlopeBounds, SlopeConstraints, read_constraints
-from cnfjax.data.diagnostics import warn_if_independent, warn_if_too_steep, warn_if_wrong_curvature
-from cnfjax.data.reading import read_samples
-from cnfjax.data.samples import Samples
-from cnfjax.data.standard import Standard, standardise
+from cnfjax.data.diagnostics import (
+    warn_if_gradients_fall,
+    warn_if_independent,
+    warn_if_too_steep,
+    warn_if_wrong_curvature,
+)
+from cnfjax.data.numbers import read_numbers
+from cnfjax.data.reading import read_given
+from cnfjax.data.standard import standardise
 from cnfjax.data.subspace import restrict_to_subspace, subspace_summary
+from cnfjax.data.table import Table
+from cnfjax.fitting.fit.budget import Budget
+from cnfjax.fitting.fit.coordinates import (
+    gradient_errors,
+    in_user_coordinates,
+    read_start,
+    zero_at_mean,
+)
+from cnfjax.fitting.fit.folds import Shuffle
 from cnfjax.fitting.fit.objective import Loss, objective_of
 from cnfjax.fitting.fit.report import FitReport, History
-from cnfjax.fitting.fit.retraction import flattened, into_box
-from cnfjax.fitting.fit.selection import Trained, Trainer, holds_out
+from cnfjax.fitting.fit.selection import Trained, Trainer
+from cnfjax.fitting.fit.stacks import read_mesh
 from cnfjax.host.kernel import HostKernel
 from cnfjax.host.progress import tracker
-from cnfjax.models import AffineMap, Core, Functional, Model, Params, init, lipschitz_bound
-from cnfjax.models.architectures.base import Unconstrained
+from cnfjax.models import Functional, Model, Params, init
 from cnfjax.models.architectures.shaped import Shaped
-from cnfjax.models.base import require_model
-from cnfjax.models.conversions import trainable
-from cnfjax.models.on_host import split_on_host
+from cnfjax.models.architectures.smooth import read_strong_convexity
+from cnfjax.notices import warn
 from cnfjax.spaces import Space
 
 Architecture = Callable[[Array, int], Params]
 
 _STRICT = functools.partial(init, widths=(48, 48), planes=128, skips=False)
+_MAX_QUADRATIC_SIZE = 4096
 
 
 def fit(
     x: ArrayLike,
-    y: ArrayLike,
+    y: ArrayLike | None = None,
     *,
     key: Array | None = None,
     gradients: ArrayLike | None = None,
+    gradient_weight: float = 0.1,
     weights: ArrayLike | None = None,
     space: Space | None = None,
     alpha: float | None = None,
     lipschitz: float | None = None,
     monotone: ArrayLike | None = None,
     slope_bounds: SlopeBounds | None = None,
+    strong_convexity: float | None = None,
     concave: bool = False,
     strict: bool = False,
     architecture: Architecture | None = None,
@@ -59,18 +75,23 @@ def fit(
     optimizer: optax.GradientTransformation | optax.MultiSteps | None = None,
     loss: Literal["squared"] | Loss = "squared",
     steps: int | None = None,
+    batch_size: int | None = None,
+    mesh: Mesh | None = None,
     progress: bool = True,
 ) -> tuple[Functional, FitReport]:
-    """Train a convex, Lipschitz function on samples, exact or noisy, in any dimension.
+    """Train a convex function on samples, exact or noisy, in any dimension.
 
     By default it tries several smooth architectures on held-out rows, and averages up to eight
     networks of the best ones. The model is for evaluation; `to_params` makes it trainable.
+    An interrupt returns the best model so far, with a warning.
 
     Args:
         x: The points, along the first axis. The model takes elements shaped like them.
-        y: One value for each point.
+        y: One value for each point. Without it the model learns from `gradients` alone, and is 0
+            at the mean of `x`.
         key: A JAX random key; a fixed one by default. The same key gives the same model.
         gradients: A gradient at each point, shaped like `x`, to be fitted too.
+        gradient_weight: That of their squared error beside the values', on scaled data.
         weights: How much each row counts. Zero leaves it out.
         space: The Hilbert space of the rows of `x`, from `cnfjax.spaces`; Euclidean by default.
         alpha: Use the fewest principal axes that come within this distance of every sample. By
@@ -79,14 +100,19 @@ def fit(
         monotone: +1 for increasing, -1 for decreasing, 0 for free; one for all entries or each.
         slope_bounds: `(low, high)` for the partial derivatives; each one number, one for each
             entry, or None.
+        strong_convexity: Add a trained quadratic term, and keep the curvature at least this, in the
+            norm of the space; 0 only allows the term. Otherwise the model is globally Lipschitz.
         concave: Fit a concave function.
         strict: Train one network of Definition 2.2, with no smooth terms and no skips.
         architecture: Train one network from `architecture(key, dim)`, which gives raw parameters
             for scaled data, as `functools.partial(init, widths=(64, 64))` does.
         start: Train on from this model or these raw parameters, in the units of `x` and `y`.
-        optimizer: An optax optimiser, in place of Adam with its self-tuning ridge.
+        optimizer: An optax optimiser, in place of Adam. Chain `self_tuning_ridge()` before it to
+            keep the default's penalty.
         loss: Or `loss(predicted, y)` for each sample, in the units of `y`, like `optax.huber_loss`.
         steps: The most batches that a network trains on.
+        batch_size: The rows in a batch; 128 by default, and more for much data.
+        mesh: Devices to train on. Its first axis splits the networks, and any others each batch.
         progress: Show a bar on standard error for stages that take over a second.
 
     Returns:
@@ -106,37 +132,64 @@ def fit(
     if not (optimizer is None or isinstance(optimizer, optax.GradientTransformation)):
         raise ValueError(f"optimizer must be like optax.adam(1e-2), not {brief(optimizer)}.")
     steps = None if steps is None else positive_integer("steps", steps)
+    batch_size = None if batch_size is None else positive_integer("batch_size", batch_size)
+    gradient_weight = positive_number("gradient_weight", gradient_weight, or_zero=True)
+    if not (has_values := y is not None):
+        if gradients is None or callable(loss):
+            raise ValueError("Without y, pass gradients, and no loss: that is one of values.")
+        y = np.zeros(read_numbers("x", x).nearest.shape[:1])
     rng = _generator(key)
     dtype = np.dtype(jnp.result_type(float))
-    samples = read_samples(x, y, gradients, weights, concave=concave, dtype=dtype, space=space)
+    # `alpha` is a promise about every sample.
+    table = Table.of(read_given(x, y, gradients, weights, space), concave, dtype, alpha is not None)
+    samples = table.summary
     shape = read_constraints(
         samples.space, lipschitz, monotone, slope_bounds, concave, samples.x.columns
     )
+    mu = read_strong_convexity(strong_convexity, shape.lipschitz is not None or shape.bounded.any())
+    if mu is not None and (strict or architecture is not None or start is not None):
+        raise ValueError(
+            "strong_convexity is for the default networks; leave out strict, "
+            "architecture and start."
+        )
+    if mu and samples.origin.size > _MAX_QUADRATIC_SIZE:
+        raise ValueError(
+            "strong_convexity above 0 takes a square matrix, and so at most "
+            f"{_MAX_QUADRATIC_SIZE:,} columns, where x has {samples.origin.size:,}."
+        )
     samples, shape = restrict_to_subspace(samples, shape, alpha)
     standard, track = standardise(samples, shape), tracker(progress)
+    table, shuffle = table._replace(summary=samples), Shuffle.of(table.starts, table.weights, rng)
+    budget = Budget.of(len(table.rows), standard.points.shape[1], steps, batch_size)
+    mesh = read_mesh(mesh, budget.batch_size)
     warn_if_independent(samples)
 
-    # Scaled data needs no more than float32. A user's loss sees the offset again.
-    user_loss = loss if callable(loss) else None
-    objective = objective_of(
-        samples, standard, shape, user_loss, dtype if user_loss else np.float32
-    )
-    trainer = Trainer(samples, standard, objective, steps, optimizer, rng, track)
+    user_loss, weight = loss if callable(loss) else None, gradient_weight if has_values else None
+    objective = objective_of(table, shuffle, standard, shape, user_loss, weight, mu)
+    trainer = Trainer(standard, shuffle, objective, budget, optimizer, mesh, rng, track)
     if start is not None:
-        params = _checked(_in_standard_coordinates(start, samples, standard), shape)
-        trained = trainer.best_of(lambda: params)
+        params, change = read_start(start, samples, standard)
+        change = jax.tree.map(objective.values.dtype.type, change)
+        trainer.objective = dataclasses.replace(objective, change=change)
+        trained = trainer.best_of(lambda: _checked(params, shape))
     elif strict or architecture is not None:
         build = _STRICT if architecture is None else architecture
         trained = trainer.best_of(
             lambda: _checked(_built(build, rng, standard.points.shape[1]), shape)
         )
     else:
-        trained = trainer.ensemble()
+        trained = trainer.ensemble(mu is not None, may_polish=steps is None and table.given is None)
 
-    model, bound = _in_user_coordinates(trained.core, samples, standard, shape)
-    residuals = samples.residuals(model, HostKernel("auto", track))
-    warn_if_wrong_curvature(samples, standard, residuals)
-    report = _report(trainer, trained, model, bound, residuals)
+    model, bound = in_user_coordinates(trained.core, samples, standard, shape, mu)
+    if not has_values:
+        warn_if_gradients_fall(samples, standard)
+        errors = (gradient_errors(model, block) for block in table.blocks())
+        return zero_at_mean(model, table), _report(trainer, table, trained, model, bound, errors)
+    kernel = HostKernel("auto", track)
+    residuals = samples.residuals(model, kernel)
+    warn_if_wrong_curvature(samples, standard, residuals, mu)
+    errors = (residuals if b is samples else b.residuals(model, kernel) for b in table.blocks())
+    report = _report(trainer, table, trained, model, bound, errors)
     # Training that was cut short misses trends under any shape.
     if report.converged and (shape.lipschitz is not None or shape.bounded.any()):
         loss_slopes = objective.loss_slopes(standard.values, residuals / (standard.y_scale or 1))
@@ -178,76 +231,47 @@ def _checked(params: Params, shape: SlopeConstraints) -> Params:
     return params
 
 
-def _in_standard_coordinates(start: Model, samples: Samples, standard: Standard) -> Params:
-    require_model(start, "start")
-    frame, core = split_on_host(start)
-    concave = frame.concave
-    if frame.size != samples.origin.size:
-        raise ValueError(
-            f"start takes elements shaped {start.element_shape}, but the rows of x are shaped "
-            f"{samples.origin.shape}."
-        )
-    if concave != samples.concave:
-        raise ValueError(f"start is {'concave' if concave else 'convex'}; pass concave={concave}.")
-    entries = frame.in_entries()._replace(origin=samples.origin)
-    core = trainable(core).precompose(frame.map_from(entries))
-    core = core.add_affine(None, samples.sign * (frame.offset - samples.offset))
-    scale = 1 / (standard.y_scale or 1)
-    core = core.precompose(AffineMap(lambda p: samples.slopes(p) @ standard.decoder.T, scale=scale))
-    with jax.enable_x64(True):
-        return jax.device_get(Params(Unconstrained.of(core)))
-
-
-def _in_user_coordinates(
-    core: Core, samples: Samples, standard: Standard, shape: SlopeConstraints
-) -> tuple[Functional, float]:
-    """The model and its Lipschitz bound."""
-    change = AffineMap(lambda slopes: slopes @ standard.encoder.T, scale=standard.y_scale)
-    core = jax.tree.map(lambda leaf: np.asarray(leaf, np.float64), core).precompose(change)
-    while True:
-        with jax.enable_x64(True):
-            core = into_box(core, shape, samples.dtype) if shape.bounded.any() else core
-        model = samples.model(core)
-        bound = float(lipschitz_bound(model))
-        if shape.lipschitz is None or not bound > shape.lipschitz:
-            return model, bound
-        # Training met the bound, but rounding since then can leave it a hair over.
-        toward = (
-            (shape.least_norm_slope, np.linalg.norm(shape.least_norm_slope))
-            if shape.bounded.any()
-            else ()
-        )
-        with jax.enable_x64(True):
-            core = flattened(core, bound, shape.lipschitz * (1 - 1e-6), *toward)
-
-
 def _report(
-    trainer: Trainer, trained: Trained, model: Functional, bound: float, residuals: np.ndarray
+    trainer: Trainer,
+    table: Table,
+    trained: Trained,
+    model: Functional,
+    bound: float,
+    errors: Iterable[np.ndarray],
 ) -> FitReport:
-    samples, y_scale, best = trainer.samples, trainer.standard.y_scale, trained.runs[0].best
-    steps, training, held_out = np.array(trained.runs[0].history).T
+    """`errors` are those of each block of the table."""
+    y_scale, best = trainer.standard.y_scale, trained.runs[0].best
+    steps, training, held_out = trained.runs[0].history.T
     blew_up = not np.isfinite(training[-1])
     if blew_up:
-        warnings.warn(
+        warn(
             f"Training stopped being finite by step {steps[-1]:.0f}. The model is the best one "
-            "before that, and keeps its shape. Lower the learning rate, or check the loss.",
-            stacklevel=3,
+            "before that, and keeps its shape. Lower the learning rate, or check the loss."
         )
+    if trainer.interrupted:
+        warn("Training was interrupted. The model is the best one so far, and keeps its shape.")
     least_by_then = held_out[: max(1, 3 * len(held_out) // 4)].min()
     levelled_off = len(held_out) > 3 and best.error > 0.8 * least_by_then
     is_close = best.error <= 0.02 or y_scale == 0
     estimate = y_scale * math.sqrt(
         trained.shares @ [run.best.squared_error for run in trained.runs]
     )
+    squares, largest, residuals = np.array(
+        [
+            (np.mean(block.weights @ part**2), abs(part).max(), subspace_summary(block)["residual"])
+            for block, part in zip(table.blocks(), errors, strict=True)
+        ]
+    ).T
     return FitReport(
-        rmse=float(np.sqrt(np.average(residuals**2, weights=samples.weights))),
-        max_error=float(np.abs(residuals).max()),
-        held_out_rmse=estimate if holds_out(samples) else math.nan,
+        rmse=math.sqrt(squares.sum() / table.weights.sum()),
+        max_error=float(largest.max()),
+        held_out_rmse=estimate if trainer.shuffle.holds_out else math.nan,
         lipschitz=bound,
         lipschitz_lower=float(lipschitz_lower_bound(model).value),
-        converged=bool(not blew_up and (levelled_off or is_close)),
+        converged=bool(not (blew_up or trainer.interrupted) and (levelled_off or is_close)),
         history=History(steps.astype(np.intp), y_scale * training, y_scale * held_out),
-        distinct_samples=len(samples.rows),
-        **subspace_summary(samples),
+        distinct_samples=len(table.rows),
+        dimension=table.summary.whitening.rank,
+        residual=float(residuals.max()),
         networks=len(trained.runs),
     )

@@ -1,7 +1,7 @@
 """The data and the loss, as the compiled training loop sees them."""
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import equinox as eqx
 import jax
@@ -11,18 +11,19 @@ from jax import Array
 
 from cnfjax.arrays import Floats
 from cnfjax.data.constraints import SlopeConstraints
-from cnfjax.data.samples import Samples
 from cnfjax.data.standard import Standard
+from cnfjax.data.table import Table
+from cnfjax.fitting.fit.folds import Shuffle
 from cnfjax.fitting.fit.retraction import Box, flattened
 from cnfjax.models import AffineMap, Core, lipschitz_bound
+from cnfjax.models.architectures.base import Parameterisation
 from cnfjax.models.architectures.smooth import MAX_COLUMNS
+from cnfjax.models.cores.quadratic import Quadratic
+from cnfjax.models.cores.sum import Sum
 from cnfjax.models.lipschitz.bounds import quick_bound
 from cnfjax.numerics import contract, lengths
 
 Loss = Callable[[Array, Array], Array]
-
-# Errors of slopes run larger than those of values, and jump at kinks.
-_GRADIENT_SHARE = 0.1
 
 
 class UserLoss(eqx.Module):
@@ -43,24 +44,61 @@ class UserLoss(eqx.Module):
         )
 
 
+class Change(NamedTuple):
+    """Turns a core `f` into `x -> scale * f(x @ matrix + shift) + constant`."""
+
+    matrix: Any
+    shift: Any
+    scale: Any
+    constant: Any
+
+    def __call__(self, core: Core) -> Core:
+        def transpose(slopes: Array) -> Array:
+            return contract("ne,de->nd", slopes, self.matrix)
+
+        return core.precompose(AffineMap(transpose, self.shift, self.scale)).add_affine(
+            None, self.constant
+        )
+
+
 class Objective(eqx.Module):
     """
     Attributes:
-        points, values, gradients: Standardised, and padded so that like sizes compile once.
+        points, values, gradients, weights: Standardised, shuffled and padded.
         columns: The slope of each of the user's scaled columns; none if there are too many.
         metric: `slope @ metric` has the length of the user's slope over the stated `lipschitz`.
         box: The stated bounds on single slopes.
         bound_ratio: By how much the quick Lipschitz bound is known to exceed the tight one.
+        gradient_metric: If there are no values: an error of a slope, times this, has the length
+            of the root mean square error in the user's partial derivatives, over `y_scale`.
+        fixed: A part of the model that is not trained, and that the cores here leave out.
+        change: From the coordinates of the parameters, if they are not the standard ones.
     """
 
     points: Array
     values: Array
     gradients: Array | None
+    weights: Array
     columns: Array
     metric: Array | None
     box: Box | None
     bound_ratio: Array
     user_loss: UserLoss | None
+    gradient_weight: Array
+    gradient_metric: Array | None
+    fixed: Core | None
+    change: Change | None = None
+
+    @property
+    def readings(self) -> int:
+        """How many numbers each row gives."""
+        slopes = 0 if self.gradients is None else self.gradients.shape[1]
+        return slopes + (self.gradient_metric is None)
+
+    def built(self, architecture: Parameterisation, raw: Any) -> Core:
+        if self.change is None:
+            return architecture.build(raw, self.columns)
+        return self.change(architecture.build(raw))
 
     def bounded(self, core: Core) -> Core:
         """The core, moved into the box and then flattened until it meets `lipschitz`."""
@@ -96,33 +134,55 @@ class Objective(eqx.Module):
             slopes = jax.jit(jax.grad(lambda predicted: -loss(predicted, y).sum()))(predicted)
         return np.nan_to_num(np.asarray(slopes, np.float64), posinf=0, neginf=0)
 
-    def losses(self, evaluate: Callable[[Array], Array], rows: Array) -> tuple[Array, Array]:
+    def losses(self, core: Core, rows: Array) -> tuple[Array, Array]:
         """Each row's loss, which is about 1 for a constant model, and its squared error."""
+        evaluate = (core if self.fixed is None else Sum.of([core, self.fixed])).evaluate
         if self.gradients is None:
             predicted = evaluate(self.points[rows])
             misfit = jnp.zeros_like(predicted)
         else:
             predicted, pullback = jax.vjp(evaluate, self.points[rows])
-            (slopes,) = pullback(jnp.ones_like(predicted))
-            misfit = _GRADIENT_SHARE * jnp.square(slopes - self.gradients[rows]).sum(1)
+            errors = pullback(jnp.ones_like(predicted))[0] - self.gradients[rows]
+            misfit = jnp.square(errors).sum(1)
+            if self.gradient_metric is not None:
+                errors = contract("nd,de->ne", errors, self.gradient_metric)
+                return misfit, jnp.square(errors).sum(1)
         squares = jnp.square(predicted - self.values[rows])
         losses = squares if self.user_loss is None else self.user_loss(predicted, self.values[rows])
-        return losses + misfit, squares
+        return losses + self.gradient_weight * misfit, squares
 
 
 def objective_of(
-    samples: Samples, standard: Standard, shape: SlopeConstraints, loss: Loss | None, dtype: Any
+    table: Table,
+    shuffle: Shuffle,
+    standard: Standard,
+    shape: SlopeConstraints,
+    loss: Loss | None,
+    gradient_weight: float | None,
+    strong_convexity: float | None,
 ) -> Objective:
+    """With no `gradient_weight`, only the gradients count."""
+    samples = table.summary
+    # Scaled data needs no more than float32. A user's loss sees the offset again.
+    dtype = np.float32 if loss is None else samples.dtype
+
     def on_device(array: Any) -> Array:
         return jax.device_put(np.asarray(array, dtype))
 
-    def padded(array: np.ndarray) -> Array:
-        rows = len(array) if len(array) > 2**14 else 2**14
-        return on_device(np.resize(array, (rows, *array.shape[1:])))
-
     columns = standard.decoder.T[np.ptp(samples.points, axis=0) > 0]
     columns = columns / np.maximum((standard.points[:4096] @ columns.T).std(0), 1e-300)[:, None]
-    metric = box = user_loss = None
+    metric = box = user_loss = gradient_metric = fixed = None
+    if gradient_weight is None:
+        encoder = (
+            standard.encoder.T if samples.basis is None else standard.encoder.T @ samples.basis
+        )
+        factor = np.linalg.qr(samples.space.to_partials(encoder).T).R.T
+        gradient_metric = on_device(factor / samples.origin.size**0.5)
+    if strong_convexity:
+        factor = (
+            np.linalg.qr(standard.decoder.T).R * (strong_convexity / (standard.y_scale or 1)) ** 0.5
+        )
+        fixed = Quadratic(on_device(factor), on_device(0 * factor[:, 0]))
     if shape.bounded.any():
         box = jax.tree.map(on_device, Box.in_standard_coordinates(shape, standard))
     if shape.lipschitz is not None:
@@ -138,13 +198,31 @@ def objective_of(
                 f"but predicting the mean adds {baseline:.3g} to it."
             )
         user_loss = UserLoss(loss, *map(on_device, (*units, baseline or 1)))
+    points, values, gradients, weights = jax.device_put(_shuffled(table, shuffle, standard, dtype))
     return Objective(
-        padded(standard.points),
-        padded(standard.values),
-        None if standard.gradients is None else padded(standard.gradients),
+        points,
+        values,
+        gradients,
+        weights,
         on_device(columns if len(columns) <= MAX_COLUMNS else columns[:0]),
         metric,
         box,
         on_device(1),
         user_loss,
+        on_device(gradient_weight or 0),
+        gradient_metric,
+        fixed,
     )
+
+
+def _shuffled(table: Table, shuffle: Shuffle, standard: Standard, dtype: Any) -> tuple[Any, ...]:
+    """The points, values, gradients and weights of all the samples."""
+    places = np.empty_like(shuffle.order)
+    places[shuffle.order] = np.arange(len(places))
+    arrays = jax.tree.map(lambda a: np.zeros((shuffle.length, *a.shape[1:]), dtype), standard[:3])
+    for block in [standard] if table.given is None else map(standard.at, table.blocks()):
+        rows, places = np.split(places, [len(block.values)])
+        for array, part in zip(*map(jax.tree.leaves, (arrays, block[:3])), strict=True):
+            array[rows] = part
+    weights = np.maximum(shuffle.weights, 1e-30).astype(dtype)
+    return *arrays, np.pad(weights, (0, shuffle.length - len(weights)))

@@ -11,44 +11,54 @@ from jax.flatten_util import ravel_pytree
 
 from cnfjax.arrays import Floats, Indices
 from cnfjax.data.standard import Standard
-from cnfjax.fitting.fit.run import Checkpoint, Split
+from cnfjax.fitting.fit.folds import Fold, Shuffle
+from cnfjax.fitting.fit.training import Checkpoint
 from cnfjax.models import Core
 from cnfjax.models.constraints import map_constrained
 
-_WORK = 2e10  # in products, for one model
+_WORK_ON_VALUES, _WORK_ON_GRADIENTS = 2e10, 1e11  # in products, for one model
 _MIN_STEPS, _MAX_STEPS, _PATIENCE = 10, 60, 10
 _LOG_RANGE = 25
 _ROWS_PER_CALL = 128
 
 
 @jax.enable_x64(True)
-def polished(checkpoint: Checkpoint, standard: Standard, split: Split) -> Checkpoint:
-    """The state on the way that does best on the held-out rows."""
+def polished(
+    checkpoint: Checkpoint, standard: Standard, shuffle: Shuffle, fold: Fold
+) -> Checkpoint:
+    """The state on the way that does best on the held-out rows.
+
+    It fits the gradients alone if there are any, and otherwise the values.
+    """
+    targets = standard.values if standard.gradients is None else standard.gradients
     logs = map_constrained(lambda _, array: np.log(np.maximum(array, 1e-10)), checkpoint.core)
     logs = jax.tree.map(np.float64, logs)
     start = flat = best = np.concatenate([np.ravel(leaf) for leaf in jax.tree.leaves(logs)])
-    count = len(split.training)
-    steps = min(_MAX_STEPS, int(_WORK / (count + len(flat)) / len(flat) ** 2))
+    training, held_out = fold.training_rows(), np.arange(fold.start, fold.end)
+    count = len(training) * targets[0].size
+    work = _WORK_ON_VALUES if standard.gradients is None else _WORK_ON_GRADIENTS
+    steps = min(_MAX_STEPS, int(work / (count + len(flat)) / len(flat) ** 2))
     if steps < _MIN_STEPS:
         return checkpoint
 
     def weighted(function: Callable[..., Array], flat: Floats, rows: Indices) -> Floats:
-        parts = np.resize(rows, (-(-len(rows) // _ROWS_PER_CALL), _ROWS_PER_CALL))
-        found = [function(flat, logs, standard.points[p], standard.values[p]) for p in parts]
-        roots = np.sqrt(split.weights[rows] / split.weights[rows].sum())
-        return (np.concatenate(found)[: len(rows)].T * roots).T
+        parts = np.resize(shuffle.order[rows], (-(-len(rows) // _ROWS_PER_CALL), _ROWS_PER_CALL))
+        found = [function(flat, logs, standard.points[p], targets[p]) for p in parts]
+        roots = np.sqrt(shuffle.weights[rows] / shuffle.weights[rows].sum())
+        scaled = (np.concatenate(found)[: len(rows)].T * roots).T
+        return scaled.reshape(-1, *scaled.shape[targets.ndim :])
 
     def error_on(rows: Indices, flat: Floats) -> float:
         return float(np.linalg.norm(weighted(_residuals, flat, rows)))
 
     def cost(flat: Floats) -> float:
-        return error_on(split.training, flat) ** 2 + ridge * np.square(flat - start).sum()
+        return error_on(training, flat) ** 2 + ridge * np.square(flat - start).sum()
 
-    least, waited = error_on(split.held_out, flat), 0
+    least, waited = error_on(held_out, flat), 0
     damping = 1e-2 * least + 1e-12
     for _ in range(steps):
         ridge = least**2 / count
-        residuals, jacobian = (weighted(f, flat, split.training) for f in (_residuals, _jacobian))
+        residuals, jacobian = (weighted(f, flat, training) for f in (_residuals, _jacobian))
         curvature, slope = jacobian.T @ jacobian, jacobian.T @ residuals + ridge * (flat - start)
         before = cost(flat)
         for _ in range(8):
@@ -57,12 +67,13 @@ def polished(checkpoint: Checkpoint, standard: Standard, split: Split) -> Checkp
                 flat, damping = trial, max(damping / 3, 1e-13)
                 break
             damping *= 4
-        error = error_on(split.held_out, flat)
+        error = error_on(held_out, flat)
         best, least, waited = (flat, error, 0) if error < least else (best, least, waited + 1)
         if waited == _PATIENCE:
             break
     core = jax.device_get(_core(best, logs))
-    return Checkpoint(core, least, error_on(split.training, best), least**2)
+    gain = least / max(checkpoint.error, 1e-300)
+    return Checkpoint(core, least, error_on(training, best), gain**2 * checkpoint.squared_error)
 
 
 @jax.jit
@@ -73,11 +84,13 @@ def _core(flat: Any, layout: Core) -> Core:
 
 
 @jax.jit
-def _residuals(flat: Array, layout: Core, points: Array, values: Array) -> Array:
-    return _core(flat, layout).evaluate(points) - values
+def _residuals(flat: Array, layout: Core, points: Array, targets: Array) -> Array:
+    evaluate = _core(flat, layout).evaluate
+    predict = evaluate if targets.ndim == 1 else jax.grad(lambda x: evaluate(x).sum())
+    return predict(points) - targets
 
 
 @jax.jit
-def _jacobian(flat: Array, layout: Core, points: Array, values: Array) -> Array:
-    one_row = jax.grad(lambda flat, x, y: _residuals(flat, layout, x[None], y[None])[0])
-    return jax.vmap(one_row, (None, 0, 0))(flat, points, values)
+def _jacobian(flat: Array, layout: Core, points: Array, targets: Array) -> Array:
+    one_row = jax.jacrev(lambda flat, x, y: _residuals(flat, layout, x[None], y[None])[0])
+    return jax.vmap(one_row, (None, 0, 0))(flat, points, targets)

@@ -8,7 +8,7 @@ from cnfjax.arrays import Floats, Indices
 
 
 class History(NamedTuple):
-    """A network's training, checked up to 40 times.
+    """A network's training, checked 40 times, or more if it is very long.
 
     With the default loss, errors are root mean squares in the units of `y`. `gradients=` adds a
     term to them, and another loss replaces them by the root of its mean, on a like scale.
@@ -28,6 +28,8 @@ class History(NamedTuple):
 class FitReport:
     """The second result of `fit`. Printing it gives a summary.
 
+    Without `y`, its errors are those of the partial derivatives.
+
     Attributes:
         rmse: Weighted root mean square error on the samples, of the model as returned.
         max_error: The largest such error.
@@ -36,7 +38,8 @@ class FitReport:
             better. NaN below five distinct points, where nothing is held out.
         lipschitz: A proven bound on the model's Lipschitz constant, `lipschitz_bound(model)`.
         lipschitz_lower: A slope that the model reaches, from `lipschitz_lower_bound`.
-        converged: False if training blew up, or was still gaining fast when its steps ran out.
+        converged: False if training blew up or was interrupted, or was still gaining fast when
+            its steps ran out.
         history: That of the network with the least held-out error.
         distinct_samples: How many there were.
         dimension: That of V_d, the subspace that was found for the samples.

@@ -1,34 +1,30 @@
 """Which networks to train, on which rows, and how to combine them."""
 
+import dataclasses
 import functools
-import os
-from collections.abc import Callable, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
 import numpy as np
 import optax
+from jax.sharding import Mesh
 from numpy.typing import ArrayLike
 
 from cnfjax.arrays import Floats
-from cnfjax.data.samples import Samples
 from cnfjax.data.standard import Standard
-from cnfjax.fitting.fit.evidence import Prior
+from cnfjax.fitting.fit.budget import MEMBERS, Budget
+from cnfjax.fitting.fit.folds import Fold, Shuffle
 from cnfjax.fitting.fit.objective import Objective
 from cnfjax.fitting.fit.polish import polished
-from cnfjax.fitting.fit.run import ROUNDS, Run, Split
+from cnfjax.fitting.fit.ridge import Prior, has_ridge
+from cnfjax.fitting.fit.stacks import Member, Run, train
+from cnfjax.fitting.fit.training import Program, initial_state
 from cnfjax.host.progress import Track
 from cnfjax.models import AffineMap, Core, Params
 from cnfjax.models.architectures.base import Parameterisation
 from cnfjax.models.architectures.smooth import Smooth
 from cnfjax.models.cores.sum import Sum
-
-_FOLDS = 10
-_MAX_HELD_OUT = 4096
-_MIN_POINTS_TO_HOLD_OUT = 5
-_MEMBERS = 8
-_STEPS = 10_000
 
 
 class Candidate(NamedTuple):
@@ -44,51 +40,48 @@ class Trained(NamedTuple):
     shares: Floats
 
 
-class Trainer(NamedTuple):
-    samples: Samples
+@dataclasses.dataclass
+class Trainer:
     standard: Standard
+    shuffle: Shuffle
     objective: Objective
-    steps: int | None
+    budget: Budget
     optimizer: optax.GradientTransformation | None
+    mesh: Mesh | None
     rng: np.random.Generator
     track: Track
+    interrupted: bool = False
 
     def best_of(self, starts: Callable[[], Params]) -> Trained:
         """Train a given kind of network under a strong and a weak ridge, and keep the better."""
-        split, steps = self._splitter()([0]), self.steps or 2 * self._affordable_steps()
-        runs = [
-            self._run(start.architecture, start.unconstrained, Prior(scale), split, steps)
-            for scale in ((0.5, 0.03) if self.optimizer is None else (0.0,))
-            for start in [starts()]
-        ]
-        self._train(runs, "training")
-        best = min(runs, key=_error)
+
+        def member(scale: float) -> Member:
+            start, fold = starts(), self.shuffle.fold(0)
+            return self._member(start.architecture, start.unconstrained, Prior(scale), fold)
+
+        members = [member(0.5)]
+        if has_ridge(members[0].state.optimizer):
+            members.append(member(0.03))
+        runs = self._train(members, self.budget.steps_of_one, "training")
+        best = min(_started(runs), key=_error)
         return Trained(best.best.core, [best], np.ones(1))
 
-    def ensemble(self) -> Trained:
+    def ensemble(self, has_quadratic: bool, may_polish: bool) -> Trained:
         """Try each candidate briefly on the same rows; then train the best on rotating folds."""
-        candidates, split = self._candidates(), self._splitter()
-        steps = self.steps or self._affordable_steps()
-        pilots = [
-            self._follow(candidate, split([0, 1]), -(-steps // 2)) for candidate in candidates
-        ]
-        self._train(pilots, "choosing a model")
-
-        # Give each candidate members in proportion to `(best_error / error)**10`.
-        scores = _merits(list(map(_error, pilots)), 1, 10)
-        counts = np.zeros(len(pilots))
-        members = []
-        for fold in range(2, 2 + _MEMBERS):
-            chosen = np.argmax(scores / (2 * counts + 1))
-            counts[chosen] += 1
-            members.append(self._follow(candidates[chosen], split([fold]), steps))
-        self._train(members, "training")
-
-        runs, pilot = sorted(members, key=_error), min(pilots, key=_error)
-        if _error(pilot) < _error(runs[0]):
-            runs.insert(0, pilot)
-        self._polish(runs)
-        runs.sort(key=_error)
+        budget, fold = self.budget, self.shuffle.fold(0, 2)
+        candidates = self._candidates(budget.pilot_scale, has_quadratic)
+        members = [self._member_of(candidate, fold) for candidate in candidates]
+        pilots = self._train(members, budget.pilot_steps, "choosing a model")
+        runs = [min(_started(pilots), key=_error)]
+        if not self.interrupted:
+            runs = self._best_candidates(_started(pilots), has_quadratic) or runs
+            # A short run can do better than all the long ones, if those overfit.
+            if _error(pilot := min(_started(pilots), key=_error)) < _error(runs[0]):
+                runs = [pilot, *runs[: MEMBERS - 1]]
+        try:
+            runs = sorted(self._polished(runs), key=_error) if may_polish else runs
+        except KeyboardInterrupt:
+            self.interrupted = True
 
         # A hard fold raises only the held-out error. A run that went astray is worse on both.
         both = np.array([[run.best.error, run.best.training_error] for run in runs])
@@ -97,96 +90,99 @@ class Trainer(NamedTuple):
         runs, shares = [runs[index] for index in kept], shares[kept] / shares[kept].sum()
         return Trained(_average([run.best.core for run in runs], shares), runs, shares)
 
-    def _candidates(self) -> list[Candidate]:
+    def _best_candidates(self, pilots: list[Run], has_quadratic: bool) -> list[Run]:
+        """Give each candidate members in proportion to `(best_error / error)**power`."""
+        # More rows tell smaller differences from chance.
+        power = max(10, pilots[0].fold.skipped / 80)
+        scores, counts = _merits(list(map(_error, pilots)), 1, power), np.zeros(len(pilots))
+        candidates, members = self._candidates(self.budget.scale, has_quadratic), []
+        for fold in range(2, 2 + MEMBERS):
+            chosen = np.argmax(scores / (2 * counts + 1))
+            counts[chosen] += 1
+            members.append(self._member_of(candidates[chosen], self.shuffle.fold(fold)))
+        held_out = min(pilots, key=_error).history[:, 2]
+        is_gaining = held_out[-1] < 0.75 * held_out[len(held_out) // 2]
+        # Gradients say so much that more steps always find more.
+        is_long = is_gaining or self.objective.gradients is not None
+        steps = self.budget.long_steps if is_long else self.budget.steps
+        return sorted(filter(None, self._train(members, steps, "training")), key=_error)
+
+    def _candidates(self, scale: int, has_quadratic: bool) -> list[Candidate]:
         """A general architecture, and four that find structure which the general one would blur."""
-        scale = self._scale()
         # A shared matrix can find the few directions that matter among many. Else it adds noise.
-        smooth = functools.partial(Smooth, projected=self.standard.points.shape[1] >= 12)
+        smooth = functools.partial(
+            Smooth,
+            projected=self.standard.points.shape[1] >= 12,
+            strong_convexity=0.0 if has_quadratic else None,
+        )
         general = smooth(((1, 64 * scale),), ((32 * scale, 1),), full_norm=True, column_hinges=True)
         one_maximum = smooth(((1, 160 * scale),))
         ridges = smooth(norms=((96 * scale, 1),))
         many_small = smooth(((8 * scale, 8),), ((16 * scale, 4),), full_norm=True)
         by_column = smooth(full_norm=True, column_hinges=True, column_maxima=True)
-        return [
+        # Those that compile slowly come first, which keeps the cores evenly busy.
+        distinct = [
             Candidate(general, Prior(0.6, sparse=True)),
             Candidate(many_small, Prior(1.0, sparse=True)),
+            Candidate(by_column, Prior(0.5)),
             Candidate(one_maximum, Prior(0.08)),
             Candidate(ridges, Prior(0.15)),
-            Candidate(by_column, Prior(0.5)),
+        ]
+        if self.budget.scale > 2:
+            # So much data outweighs any prior, and a sum of maxima has more pieces than planes.
+            return [*distinct, Candidate(smooth(((4, 40 * scale),)), Prior(0.08))]
+        return [
+            *distinct,
             Candidate(general, Prior(0.15)),
             Candidate(many_small, Prior(0.4, sparse=True)),
             Candidate(many_small, Prior(0.1)),
         ]
 
-    def _scale(self) -> int:
-        count, dim = self.standard.points.shape
-        return 1 if count < 1000 * (dim + 1) else 2 if count < 8000 * (dim + 1) else 4
-
-    def _affordable_steps(self) -> int:
-        """Fewer for few samples, and where a step costs more. The clock never enters."""
-        count, dim = self.standard.points.shape
-        cost = max(1, (25 + min(dim, 100)) / 45)
-        return round(_STEPS * min(1, (count / 400) ** 0.5 + 0.05) / cost)
-
-    def _splitter(self) -> Callable[[Sequence[int]], Split]:
-        """Rows at the same point share a fold, or held-out error would flatter the model."""
-        starts, weights = self.samples.starts_of_distinct_points(), self.samples.weights
-        places = np.repeat(self.rng.permutation(len(starts)), np.diff(starts, append=len(weights)))
-        folds = min(len(starts), max(_FOLDS, len(starts) // _MAX_HELD_OUT))
-
-        def split(chosen: Sequence[int]) -> Split:
-            if not holds_out(self.samples):
-                return Split(np.arange(len(weights)), np.arange(len(weights)), weights)
-            held = np.isin(places % folds, np.array(chosen) % folds)
-            return Split(np.flatnonzero(~held), np.flatnonzero(held), weights)
-
-        return split
-
-    def _follow(self, candidate: Candidate, split: Split, steps: int) -> Run:
+    def _member_of(self, candidate: Candidate, fold: Fold) -> Member:
         sizes = self.standard.points.shape[1], len(self.objective.columns)
         start = candidate.architecture.init(self.rng.standard_normal, *sizes)
-        return self._run(candidate.architecture, start, candidate.prior, split, steps)
+        return self._member(candidate.architecture, start, candidate.prior, fold)
 
-    def _run(
-        self, architecture: Parameterisation, start: Any, prior: Prior, split: Split, steps: int
-    ) -> Run:
-        (rng,) = self.rng.spawn(1)
-        return Run(architecture, start, prior, self.objective, split, steps, self.optimizer, rng)
+    def _member(self, architecture: Parameterisation, raw: Any, prior: Prior, fold: Fold) -> Member:
+        program = Program.of(architecture, raw, self.optimizer)
+        state = initial_state(program, self.objective, raw, prior)
+        return Member(program, state, fold, self.rng.integers(2**32, dtype=np.uint32))
 
-    def _train(self, runs: list[Run], stage: str) -> None:
-        # A step is too small for XLA to spread over cores, so each core takes whole runs.
-        with ThreadPoolExecutor(min(len(runs), os.cpu_count() or 1)) as pool:
-            for index in self.track(range(ROUNDS), stage):
-                list(pool.map(Run.advance, runs, [index] * len(runs)))
-
-    def _polish(self, runs: list[Run]) -> None:
-        """Polish the first runs, if they fit closely, for as long as that pays."""
-        objective = self.objective
-        options = (
-            objective.gradients,
-            objective.metric,
-            objective.box,
-            objective.user_loss,
-            self.steps,
-            self.optimizer,
+    def _train(self, members: list[Member], steps: int, stage: str) -> list[Run | None]:
+        runs, self.interrupted = train(
+            members, self.objective, steps, self.budget.batch_size, self.mesh, self.track, stage
         )
-        if any(option is not None for option in options) or not 0 < _error(runs[0]) < 0.02:
-            return
-        for run in self.track(runs[:4], "polishing"):
-            before, run.best = run.best, polished(run.best, self.standard, run.split)
-            if run.best.error > 0.85 * before.error:
+        return runs
+
+    def _polished(self, runs: list[Run]) -> list[Run]:
+        """Polish the first runs, if they fit closely, for as long as that pays."""
+        objective, runs = self.objective, list(runs)
+        options = objective.metric, objective.box, objective.fixed, objective.user_loss
+        has_both = objective.gradients is not None and objective.gradient_metric is None
+        is_plain = not has_both and all(o is None for o in (*options, self.optimizer))
+        if self.interrupted or not is_plain or not 0 < _error(runs[0]) < 0.02:
+            return runs
+        for index, run in enumerate(self.track(runs[:2], "polishing")):
+            runs[index] = run._replace(
+                best=polished(run.best, self.standard, self.shuffle, run.fold)
+            )
+            if _error(runs[index]) > 0.85 * _error(run):
                 break
+        return runs
 
 
-def holds_out(samples: Samples) -> bool:
-    return len(samples.starts_of_distinct_points()) >= _MIN_POINTS_TO_HOLD_OUT
+def _started(runs: list[Run | None]) -> list[Run]:
+    """An interrupt before any step leaves nothing to return, and so goes on to the caller."""
+    if not any(runs):
+        raise KeyboardInterrupt
+    return [run for run in runs if run]
 
 
 def _error(run: Run) -> float:
-    return run.best.error
+    return float(run.best.error)
 
 
-def _merits(errors: ArrayLike, allowance: float, power: int) -> Floats:
+def _merits(errors: ArrayLike, allowance: float, power: float) -> Floats:
     """1 for errors within `allowance` times the least, and falling off as a power beyond."""
     finite = np.asarray(errors).clip(1e-12, 1e12)
     return np.minimum(1, allowance * finite.min() / finite) ** power

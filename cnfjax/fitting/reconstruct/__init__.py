@@ -1,7 +1,5 @@
 """The driver for exact samples."""
 
-import warnings
-
 import jax.numpy as jnp
 import numpy as np
 from jax.sharding import Mesh
@@ -25,6 +23,7 @@ from cnfjax.host.kernel import HostKernel, planes_lipschitz_bound
 from cnfjax.host.progress import tracker
 from cnfjax.kernel import Implementation, search_named
 from cnfjax.models import Functional
+from cnfjax.notices import warn
 from cnfjax.spaces import Space
 
 
@@ -118,7 +117,7 @@ def reconstruct(
             ) from None
     warn_if_independent(samples)
     if alpha is None:
-        warn_if_repair_is_large(samples, planes.repair - problem.allowance, stacklevel=2)
+        warn_if_repair_is_large(samples, planes.repair - problem.allowance)
     if tolerance is not None:
         planes = _within_tolerance(problem, planes, tolerance)
 
@@ -157,11 +156,10 @@ def _report(
     converged = bool(errors.max() <= allowed)
     # A repair that is this large has had its own warning.
     if not converged and (tolerance or errors.max() > rounding or planes.repair <= allowed):
-        warnings.warn(
+        warn(
             f"The model misses y in row {samples.rows[errors.argmax()]} by {errors.max():.3g}, "
             f"where {allowed:.3g} was the aim. Its shape and its Lipschitz bound still hold. "
-            f"The data may be finer than {samples.dtype} or the solver can resolve.",
-            stacklevel=3,
+            f"The data may be finer than {samples.dtype} or the solver can resolve."
         )
     return ReconstructionReport(
         rmse=float(np.sqrt(np.average(errors**2, weights=samples.weights))),

@@ -1,7 +1,6 @@
 """The driver that chooses where a costly function is evaluated."""
 
 import dataclasses
-import warnings
 
 import jax.numpy as jnp
 import numpy as np
@@ -26,6 +25,7 @@ from cnfjax.fitting.refine.report import RefinementReport
 from cnfjax.host.kernel import HostKernel
 from cnfjax.host.progress import tracker
 from cnfjax.models import Functional
+from cnfjax.notices import warn
 from cnfjax.precision import DOUBLE
 from cnfjax.spaces import Space
 from cnfjax.spaces.base import read_space
@@ -116,10 +116,9 @@ def refine(
         result = search.result(tolerance, failure)
         log.warn_if_mixed()
         if failure is not None:
-            warnings.warn(
+            warn(
                 f"refine stopped after {log.calls} calls, on {failure!r}. The result holds "
-                "every evaluation so far; pass samples=report.samples to go on.",
-                stacklevel=2,
+                "every evaluation so far; pass samples=report.samples to go on."
             )
         return result
     except BaseException as error:
@@ -164,7 +163,7 @@ class _Search:
         self, tolerance: float | None, failure: BaseException | None
     ) -> tuple[Functional, RefinementReport]:
         self._widest(family := self._family())
-        warn_if_repair_is_large(family.samples, family.repair, stacklevel=3)
+        warn_if_repair_is_large(family.samples, family.repair)
         samples = self._samples(np.dtype(jnp.result_type(float)))
         shape = (
             self.shape

@@ -1,6 +1,5 @@
 """The evaluations that have been paid for, and what an oracle may answer."""
 
-import warnings
 from collections.abc import Callable
 from typing import Any
 
@@ -9,6 +8,7 @@ import numpy as np
 from cnfjax.arrays import Floats
 from cnfjax.data.numbers import Numbers, read_numbers, stack
 from cnfjax.data.reading import read_samples
+from cnfjax.notices import warn
 
 Oracle = Callable[[Floats], Any]
 
@@ -65,9 +65,7 @@ class EvaluationLog:
 
     def warn_if_mixed(self) -> None:
         if len(set(map(len, self.entries))) > 1:
-            warnings.warn(
-                "Only some of the samples have gradients, so none was used or kept.", stacklevel=3
-            )
+            warn("Only some of the samples have gradients, so none was used or kept.")
 
     def _enter_earlier(self, samples: Any) -> None:
         if not isinstance(samples, tuple | list) or len(samples) not in (2, 3):

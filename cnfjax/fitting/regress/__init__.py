@@ -1,7 +1,6 @@
 """The driver for noisy samples in few dimensions."""
 
 import dataclasses
-import warnings
 from typing import Literal
 
 import jax.numpy as jnp
@@ -22,6 +21,7 @@ from cnfjax.fitting.regress.values import FittedValues, Regression, check_size_e
 from cnfjax.host.kernel import HostKernel, planes_lipschitz_bound
 from cnfjax.host.progress import tracker
 from cnfjax.models import Functional
+from cnfjax.notices import warn
 from cnfjax.solvers.regression.problem import Loss
 from cnfjax.spaces import Space
 
@@ -137,10 +137,9 @@ def regress(
             if solution.converged
             else "Points that nearly coincide, or very uneven weights, are the usual cause."
         )
-        warnings.warn(
+        warn(
             f"The fit stopped at a relative gap of {gap:.2g}, so a function with that much less "
-            f"loss may exist. The model keeps its shape. {cause}",
-            stacklevel=2,
+            f"loss may exist. The model keeps its shape. {cause}"
         )
     return model, RegressionReport(
         rmse=float(np.sqrt(np.average(residuals**2, weights=samples.weights))),

@@ -1,6 +1,5 @@
 """The best point of a model under linear constraints."""
 
-import warnings
 from typing import Any, Literal, NamedTuple
 
 import numpy as np
@@ -16,6 +15,7 @@ from cnfjax.interop.program import Program
 from cnfjax.models import Model
 from cnfjax.models.base import require_model
 from cnfjax.models.on_host import split_on_host
+from cnfjax.notices import warn
 
 
 class Optimum(NamedTuple):
@@ -100,9 +100,7 @@ def _optimum(model: Model, concave: bool, box: Any, below: Any, equal: Any) -> O
     program = Program.of(core.precompose(frame.map_from(frame.in_entries())))
     x, value, status = least(program, frame.origin.ravel(), Region.of(low, high, *rows))
     if status == "inaccurate":
-        warnings.warn(
-            "x could not be shown to be feasible and optimal; it may be off.", stacklevel=3
-        )
+        warn("x could not be shown to be feasible and optimal; it may be off.")
     return Optimum(None if x is None else x.reshape(element), frame.from_core(value), status)
 
 

@@ -12,6 +12,7 @@ from numpy.typing import ArrayLike
 from cnfjax.arguments import positive_integer, positive_number, read_monotone
 from cnfjax.models.architectures.base import Architecture, Normal, draw
 from cnfjax.models.architectures.shaped import shaped
+from cnfjax.models.core import Core
 from cnfjax.models.cores.logsumexp import LogSumExp
 from cnfjax.models.cores.quadratic import Quadratic
 from cnfjax.models.cores.smooth import SmoothTerms
@@ -146,6 +147,32 @@ class Smooth(Architecture):
     projected: bool = False
     accelerated: bool = False
 
+    @classmethod
+    def of(cls, core: Core) -> "tuple[Smooth, Any] | None":
+        """Undoes `build`, for a sum of smooth terms on the host; `None` for any other core."""
+        if not (isinstance(core, Sum) and all(isinstance(t, SmoothTerms) for t in core.terms)):
+            return None
+
+        def part(terms: Any) -> dict[str, Any]:
+            # Terms beyond the limits of `build` are scaled into them.
+            factors = np.maximum(terms.temperatures / 25, 1)
+            planes = np.dstack([terms.slopes, terms.intercepts]) / factors[:, None, None]
+            return {
+                "planes": planes,
+                "log_weights": np.log(np.maximum(len(planes) * factors * terms.weights, 1e-20)),
+                "log_temperatures": np.log(np.maximum(2 * terms.temperatures / factors, 1e-12)),
+            }
+
+        terms: list[Any] = list(core.terms)
+        kinds = {"logsumexps": LogSumExp, "norms": SmoothNorm}
+        raw: Any = {n: tuple(part(t) for t in terms if isinstance(t, k)) for n, k in kinds.items()}
+        if any(part["log_weights"].max() > 10 for parts in raw.values() for part in parts):
+            return None
+        logsumexps, norms = (tuple(p["planes"].shape[:2] for p in raw[name]) for name in kinds)
+        typical = sum(_typical_value(t) * np.exp(part(t)["log_weights"]).mean() for t in terms)
+        raw["affine"] = np.append(core.slope, core.intercept + typical)
+        return cls(logsumexps, norms), raw
+
     def element_shape(self, raw: Any) -> tuple[int, ...]:
         return (raw["affine"].shape[-1] - 1,)
 
@@ -154,7 +181,8 @@ class Smooth(Architecture):
         rank = min(dim, _MAX_RANK) if self.projected else dim
         columns = dim if columns is None else columns
         starts = _ACCELERATED if self.accelerated else _PLAIN
-        share = 1 if self.strong_convexity is None else 0.05
+        starts_round = self.accelerated and self.strong_convexity is not None
+        share = 0.05 if starts_round else 1
 
         def terms(start: _Start, planes: Any) -> dict[str, Any]:
             return {
@@ -201,7 +229,8 @@ class Smooth(Architecture):
                 "log_weights": np.log(np.full(2, share * 0.4)),
             }
         if self.strong_convexity is not None:
-            raw["quadratic"] = max(1 - self.strong_convexity, 0.01) ** 0.5 * np.eye(dim)
+            curvature = max(1 - self.strong_convexity, 0.01) if starts_round else 0.2 / dim**0.5
+            raw["quadratic"] = curvature**0.5 * np.eye(dim)
         return jax.tree.map_with_path(lambda path, leaf: leaf / self._rate(path, leaf), raw)
 
     def _rate(self, path: Any, leaf: Any) -> Any:

@@ -1,8 +1,5 @@
 """Smooth maxima of planes."""
 
-import jax
-import jax.numpy as jnp
-
 from cnfjax.models.cores.smooth import SmoothTerms
 from cnfjax.models.lipschitz.slope_sets import SlopeSet, enclosing_ellipsoid, slope_set
 from cnfjax.models.ops import Ops, T
@@ -19,6 +16,6 @@ class LogSumExp(SmoothTerms):
         slopes = self.weights[:, None, None] * self.slopes
         size = lengths(slopes).max(1).sum()
         if not tight:
-            return slope_set(jnp.zeros_like(slopes[0, 0]), None, size, self.rounding_error(size))
-        centres, factors, radii = jax.vmap(enclosing_ellipsoid)(slopes)
+            return slope_set(0 * slopes[0, 0], None, size, self.rounding_error(size))
+        centres, factors, radii = enclosing_ellipsoid(slopes)
         return slope_set(centres.sum(0), factors, radii.sum(), self.rounding_error(size))

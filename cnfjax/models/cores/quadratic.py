@@ -1,14 +1,15 @@
 """A convex quadratic: the one kind of core that is not Lipschitz."""
 
+import math
 from typing import Self
 
-import jax.numpy as jnp
 from jax import Array
 
 from cnfjax.models.affine_map import AffineMap
 from cnfjax.models.cores.sum import Term
 from cnfjax.models.lipschitz.slope_sets import SlopeSet, slope_set
 from cnfjax.models.ops import Ops, T
+from cnfjax.numerics import namespace
 
 
 class Quadratic(Term):
@@ -35,8 +36,8 @@ class Quadratic(Term):
         return type(self)(*change._replace(scale=change.scale**0.5).planes(*self.planes()))
 
     def slope_set(self, tight: bool) -> SlopeSet:
-        zero = jnp.zeros((), self.slopes.dtype)
-        return slope_set(jnp.zeros_like(self.slopes[0]), None, zero + jnp.inf, zero)
+        zeros = namespace(self.slopes).zeros_like(self.slopes[0])
+        return slope_set(zeros, None, zeros[0] + math.inf, zeros[0])
 
     def lipschitz_bound(self) -> Array:
         return self.slope_set(tight=False).radius

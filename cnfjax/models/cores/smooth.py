@@ -9,7 +9,7 @@ from jax import Array
 from cnfjax.models.affine_map import AffineMap
 from cnfjax.models.constraints import NONNEGATIVE, replace
 from cnfjax.models.cores.sum import Term
-from cnfjax.numerics import underflow
+from cnfjax.numerics import namespace, underflow
 
 
 class SmoothTerms(Term):
@@ -48,5 +48,5 @@ class SmoothTerms(Term):
         """That of a set of slopes of this size."""
         rounding = (sum(self.slopes.shape) + 16) * float(jnp.finfo(size.dtype).eps) * size
         # A weight, a slope or their product may each be flushed.
-        factors = 1 + jnp.maximum(self.weights.max(), jnp.abs(self.slopes).max())
+        factors = 1 + namespace(size).maximum(self.weights.max(), abs(self.slopes).max())
         return rounding + underflow(self.slopes, factors) * (2 * self.slopes.size)

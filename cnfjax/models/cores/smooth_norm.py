@@ -1,7 +1,5 @@
 """Smooth norms of planes. The norm of one plane is a smooth hinge."""
 
-import jax.numpy as jnp
-
 from cnfjax.models.cores.smooth import SmoothTerms
 from cnfjax.models.lipschitz.slope_sets import SlopeSet, slope_set
 from cnfjax.models.ops import Ops, T
@@ -17,4 +15,4 @@ class SmoothNorm(SmoothTerms):
     def slope_set(self, tight: bool) -> SlopeSet:
         slopes = self.weights[:, None, None] * self.slopes
         size = lengths(slopes.reshape(len(slopes), -1)).sum()
-        return slope_set(jnp.zeros_like(slopes[0, 0]), slopes, 0 * size, self.rounding_error(size))
+        return slope_set(0 * slopes[0, 0], slopes, 0 * size, self.rounding_error(size))

@@ -4,16 +4,16 @@ from typing import TYPE_CHECKING
 
 import jax
 import jax.numpy as jnp
-from jax import Array, lax
+from jax import Array
 
 from cnfjax.models.affine_map import AffineMap
 from cnfjax.models.lipschitz.slope_sets import max_norm, tuned_max_norm
-from cnfjax.numerics import contract, magnitude
+from cnfjax.numerics import contract, frozen, iterate, magnitude, namespace
 
 if TYPE_CHECKING:
     from cnfjax.models.core import Core
 
-_MAX_AXES = 256
+MAX_AXES = 256
 _PASSES = 6
 # No direction counts for less than this, so undoing a stretch magnifies errors by its inverse.
 _LEAST_STRETCH = 0.15
@@ -22,23 +22,25 @@ _LEAST_STRETCH = 0.15
 def quick_bound(core: "Core") -> Array:
     """Never below `tight_bound`, and cheap enough for every step of training."""
     slopes = core.slope_set(tight=False)
-    return max_norm(slopes) + lax.stop_gradient(slopes.rounding)
+    return max_norm(slopes) + frozen(slopes.rounding)
 
 
 def tight_bound(core: "Core") -> Array:
-    is_wide = core.planes()[0].shape[1] > _MAX_AXES
+    is_wide = core.planes()[0].shape[1] > MAX_AXES
     bound = _on_leading_axes(core) if is_wide else _from_ellipsoids(core)
-    return jnp.minimum(quick_bound(core), jnp.where(jnp.isnan(bound), jnp.inf, bound))
+    xp = namespace(bound)
+    return xp.minimum(quick_bound(core), xp.where(xp.isnan(bound), xp.inf, bound))
 
 
 def _from_ellipsoids(core: "Core") -> Array:
     rounding = 2 * core.slope_set(tight=False).rounding / _LEAST_STRETCH
-    dim = core.planes()[0].shape[1]
+    xp, dim = namespace(rounding), core.planes()[0].shape[1]
 
-    def enclose(emphasis: Array, _: None) -> tuple[Array, Array]:
+    def enclose(state: tuple[Array, Array]) -> tuple[Array, Array]:
         """Fit the ellipsoids in coordinates that stretch the directions which decide the bound."""
-        shares, axes = jnp.linalg.eigh(emphasis)
-        stretches = jnp.sqrt(jnp.maximum(shares / shares.max(), _LEAST_STRETCH**2))[None]
+        emphasis, least = state
+        shares, axes = xp.linalg.eigh(emphasis)
+        stretches = xp.sqrt(xp.maximum(shares / shares.max(), _LEAST_STRETCH**2))[None]
         stretched = core.precompose(AffineMap(lambda p: contract("nd,da->na", p, axes * stretches)))
         slopes = stretched.slope_set(tight=True)
         slopes = slopes._replace(
@@ -47,17 +49,17 @@ def _from_ellipsoids(core: "Core") -> Array:
             radius=slopes.radius / stretches.min(),
         )
         bound, found = tuned_max_norm(slopes)
-        return lax.stop_gradient(0.7 * emphasis + 0.3 * found), bound + rounding
+        return frozen(0.7 * emphasis + 0.3 * found), xp.fmin(least, bound + rounding)
 
-    _, bounds = lax.scan(enclose, jnp.eye(dim, dtype=rounding.dtype) / dim, None, _PASSES)
-    return jnp.where(jnp.isnan(bounds), jnp.inf, bounds).min()
+    start = xp.eye(dim, dtype=rounding.dtype) / dim, xp.full_like(rounding, xp.inf)
+    return iterate(enclose, start, _PASSES)[1]
 
 
 def _on_leading_axes(core: "Core") -> Array:
     """`|p| <= |p Q| |Q| + |p - p Q Q^T|`, where `Q` spans most of the planes' slopes."""
-    slopes = lax.stop_gradient(core.planes()[0])
+    slopes = frozen(core.planes()[0])
     slopes = slopes / magnitude(slopes)
-    axes = jax.random.normal(jax.random.key(0), (slopes.shape[1], _MAX_AXES), slopes.dtype)
+    axes = jax.random.normal(jax.random.key(0), (slopes.shape[1], MAX_AXES), slopes.dtype)
     for _ in range(2):
         images = jnp.linalg.qr(contract("nd,da->na", slopes, axes))[0]
         axes = jnp.linalg.qr(contract("nd,na->da", slopes, images))[0]

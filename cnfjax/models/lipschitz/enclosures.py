@@ -60,7 +60,7 @@ class Enclosures(NamedTuple):
                 root(shapes[..., 0, 0]), (1, 1 if gates is None else 2)
             )
             return Enclosures(sizes, centre, jnp.square(radii.max(1))[:, None, None])
-        centre, factor, missed = jax.vmap(enclosing_ellipsoid)(centres)
+        centre, factor, missed = enclosing_ellipsoid(centres)
         identity = jnp.eye(shapes.shape[-1], dtype=shapes.dtype)[None]
         parts = [
             contract("grd,gre->gde", factor, factor),

@@ -1,0 +1,98 @@
+"""Samples in any number. If they are many, some stand for the rest, and all come in blocks."""
+
+import dataclasses
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import numpy as np
+
+from cnfjax.arrays import Floats, Indices
+from cnfjax.data.numbers import Numbers
+from cnfjax.data.reading import Given, samples_of
+from cnfjax.data.samples import Samples
+
+_MAX_WHOLE = 2**18
+_SUMMARY_ROWS = 2**16
+_NUMBERS_PER_BLOCK = 2**21
+
+
+class Table(NamedTuple):
+    """The distinct samples, in an order that does not depend on the user's.
+
+    Attributes:
+        summary: All of them; or some, with the least and the greatest of each column.
+        given: `None` if the summary has all.
+        rows, weights: As in `Samples`.
+        starts: The first sample at each distinct point.
+    """
+
+    summary: Samples
+    given: Given | None
+    rows: Indices
+    weights: Floats
+    starts: Indices
+
+    @classmethod
+    def of(cls, given: Given, concave: bool, dtype: np.dtype, whole: bool) -> "Table":
+        used = np.flatnonzero(given.weights)
+        if whole or len(used) <= _MAX_WHOLE:
+            samples = samples_of(given, concave, dtype)
+            starts = samples.starts_of_distinct_points()
+            return cls(samples, None, samples.rows, samples.weights, starts)
+        # Sorting by hashes is many times faster than by the numbers, and copies none of them.
+        points = _hashes([given.x], used)
+        rest = _hashes([given.y, *([given.slopes] if given.slopes else [])], used)
+        order = np.lexsort((rest, points))
+        used, is_new_point = used[order], np.append(True, np.diff(points[order]) != 0)
+        firsts = np.flatnonzero(is_new_point | np.append(True, np.diff(rest[order]) != 0))
+        rows, weights = used[firsts], np.add.reduceat(given.weights[used], firsts)
+
+        chosen = np.zeros(len(given.weights))
+        columns = (column[rows] for part in (given.x, given.y) for column in _columns(part.nearest))
+        extremes = [index for column in columns for index in (column.argmin(), column.argmax())]
+        places = np.r_[extremes, : len(rows) : -(-len(rows) // _SUMMARY_ROWS)]
+        chosen[rows[places]] = weights[places]
+        summary = samples_of(given._replace(weights=chosen), concave, dtype)
+        return cls(summary, given, rows, weights, np.flatnonzero(is_new_point[firsts]))
+
+    def blocks(self) -> Iterator[Samples]:
+        """All the samples, in the coordinates of the summary."""
+        summary, given = self.summary, self.given
+        if given is None:
+            yield summary
+            return
+        size = -(-_NUMBERS_PER_BLOCK // summary.origin.size)
+        for start in range(0, len(self.rows), size):
+            rows = self.rows[start : start + size]
+            x, y = given.x.take(rows), given.y.take(rows)
+            points, residual = summary.space.to_coordinates(x.minus(summary.origin.ravel())), 0.0
+            if (basis := summary.basis) is not None:
+                residual = np.linalg.norm(points - points @ basis.T @ basis, axis=1).max()
+            yield dataclasses.replace(
+                summary,
+                x=x,
+                y=y,
+                points=points if basis is None else points @ basis.T,
+                values=summary.sign * y.minus(summary.offset)[:, 0],
+                partials=given.slopes and summary.sign * given.slopes.nearest[rows],
+                rows=rows,
+                weights=self.weights[start : start + size],
+                residual=residual,
+                given_whitening=summary.whitening,
+            )
+
+
+def _columns(array: Floats) -> Floats:
+    return array.reshape(len(array), -1).T
+
+
+def _hashes(parts: list[Numbers], rows: Indices) -> np.ndarray:
+    """64 bits for each row. Among 1e7 rows, some two collide with a chance of 3e-6."""
+    hashes = np.zeros(len(parts[0].nearest), np.uint64)
+    arrays = [part.nearest for part in parts] + [p.remainders for p in parts if p.remainders.any()]
+    for column in (column for array in arrays for column in _columns(array)):
+        hashes ^= (column + 0.0).view(np.uint64)  # the sum turns -0 into 0
+        for _ in range(2):
+            hashes ^= hashes >> 32
+            hashes *= 0x9E3779B97F4A7C15
+    return hashes[rows]

@@ -1,0 +1,114 @@
+"""Models, between the user's coordinates and the standard ones that networks train in."""
+
+import dataclasses
+from typing import Any
+
+import jax
+import numpy as np
+from jax import Array
+
+from cnfjax.arrays import Floats
+from cnfjax.data.constraints import SlopeConstraints
+from cnfjax.data.samples import Samples
+from cnfjax.data.standard import Standard
+from cnfjax.data.table import Table
+from cnfjax.fitting.fit.objective import Change
+from cnfjax.fitting.fit.retraction import flattened, into_box
+from cnfjax.models import AffineMap, Core, Functional, Model, Params, lipschitz_bound
+from cnfjax.models.architectures.base import Direct, Unconstrained
+from cnfjax.models.architectures.smooth import Smooth
+from cnfjax.models.base import require_model
+from cnfjax.models.conversions import trainable
+from cnfjax.models.cores.quadratic import Quadratic
+from cnfjax.models.cores.sum import Sum
+from cnfjax.models.on_host import split_on_host
+
+_ROWS_PER_CALL = 1024
+
+
+def read_start(start: Model, samples: Samples, standard: Standard) -> tuple[Params, Change | None]:
+    """The variables that `start` was trained in, and the way from them to standard coordinates.
+
+    If the user's units are no part of those variables, they are scaled like the data.
+    """
+    require_model(start, "start")
+    frame, core = split_on_host(start)
+    concave = frame.concave
+    if frame.size != samples.origin.size:
+        raise ValueError(
+            f"start takes elements shaped {start.element_shape}, but the rows of x are shaped "
+            f"{samples.origin.shape}."
+        )
+    if concave != samples.concave:
+        raise ValueError(f"start is {'concave' if concave else 'convex'}; pass concave={concave}.")
+    entries = frame.in_entries()._replace(origin=samples.origin)
+    into, scale = frame.map_from(entries), 1 / (standard.y_scale or 1)
+    constant = scale * samples.sign * (frame.offset - samples.offset)
+
+    def transpose(slopes: Floats) -> Floats:
+        return samples.slopes(into.transpose(slopes)) @ standard.decoder.T
+
+    if isinstance(start, Params) and not isinstance(start.architecture, Direct):
+        matrix = transpose(np.eye(start.element_shape[0])).T
+        return start, Change(matrix, into.shift, scale, constant)
+    core = trainable(core).precompose(AffineMap(transpose, into.shift, scale))
+    core = core.add_affine(None, constant)
+    if not isinstance(start, Params) and (smooth := Smooth.of(jax.device_get(core))):
+        return Params(smooth[1], architecture=smooth[0]), None
+    with jax.enable_x64(True):
+        return jax.device_get(Params(Unconstrained.of(core))), None
+
+
+def in_user_coordinates(
+    core: Core,
+    samples: Samples,
+    standard: Standard,
+    shape: SlopeConstraints,
+    strong_convexity: float | None,
+) -> tuple[Functional, float]:
+    """The model and its Lipschitz bound."""
+    change = AffineMap(lambda slopes: slopes @ standard.encoder.T, scale=standard.y_scale)
+    core = jax.tree.map(lambda leaf: np.asarray(leaf, np.float64), core).precompose(change)
+    if strong_convexity:
+        # It holds across the samples' subspace too.
+        if (basis := samples.basis) is not None:
+            core = core.precompose(AffineMap(lambda slopes: slopes @ basis))
+            samples = dataclasses.replace(samples, basis=None)
+        root = strong_convexity**0.5 * (1 + float(np.finfo(samples.dtype).eps))
+        arrays: Any = root * np.eye(samples.origin.size), np.zeros(samples.origin.size)
+        core = Sum.of([core, Quadratic(*arrays)])
+    while True:
+        with jax.enable_x64(True):
+            core = into_box(core, shape, samples.dtype) if shape.bounded.any() else core
+        model = samples.model(core)
+        bound = float(lipschitz_bound(model))
+        if shape.lipschitz is None or not bound > shape.lipschitz:
+            return model, bound
+        # Training met the bound, but rounding since then can leave it a hair over.
+        toward = (
+            (shape.least_norm_slope, np.linalg.norm(shape.least_norm_slope))
+            if shape.bounded.any()
+            else ()
+        )
+        with jax.enable_x64(True):
+            core = flattened(core, bound, shape.lipschitz * (1 - 1e-6), *toward)
+
+
+def zero_at_mean(model: Functional, table: Table) -> Functional:
+    total = sum(block.weights @ block.centred for block in table.blocks())
+    mean = table.summary.origin + np.reshape(total / table.weights.sum(), model.element_shape)
+    return dataclasses.replace(model, offset=np.asarray(model.offset) - model(mean))
+
+
+def gradient_errors(model: Functional, samples: Samples) -> Floats:
+    """For each sample, the errors of the model's partial derivatives."""
+    centred = dataclasses.replace(model, origin=0 * np.asarray(model.origin))
+    count, shape = len(samples.rows), (_ROWS_PER_CALL, *model.element_shape)
+    parts = np.resize(samples.centred, (-(-count // _ROWS_PER_CALL), *shape))
+    found = np.concatenate([_gradients(centred, part.astype(samples.dtype)) for part in parts])
+    return samples.sign * found[:count].reshape(count, -1) - samples.partials
+
+
+@jax.jit
+def _gradients(model: Model, x: Array) -> Array:
+    return jax.grad(lambda x: model(x).sum())(x)
