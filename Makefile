@@ -34,6 +34,7 @@ benchmarks: $(VENV)/.benchmarks $(VENV)/.prices build/klax/.installed
 	$(BIN)/python -m benchmarks.paper
 	$(BIN)/python -m benchmarks.smooth
 	$(BIN)/python -m benchmarks.fitting --klax build/klax/bin/python
+	$(BIN)/python -m benchmarks.scaling
 
 # klax needs Python 3.12 or later, and gets its own choice of JAX.
 build/klax/.installed:

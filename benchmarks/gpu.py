@@ -1,4 +1,4 @@
-"""The kernel on a GPU, beside tiled XLA and chunked PyTorch: `python -m benchmarks.gpu`.
+"""The kernel beside tiled XLA and PyTorch, and the drivers, on a GPU: `python -m benchmarks.gpu`.
 
 It needs only the checkout, the library's dependencies and PyTorch. Each result is printed and added
 to the output file as it comes. `--small` runs the steps on tiny tables, with no GPU or PyTorch.
@@ -15,10 +15,10 @@ import jax
 import numpy as np
 import optax
 
-from benchmarks import measure
+from benchmarks import measure, scaling
 from benchmarks.pruning import quadratic, with_gradient
 from benchmarks.training import train
-from cnfjax import argmax_affine, audit, init, jensen_gap, max_affine, reconstruct
+from cnfjax import argmax_affine, audit, fit, init, jensen_gap, max_affine, reconstruct
 from cnfjax.kernel import dense
 
 
@@ -152,6 +152,22 @@ def time_networks(small):
     }
 
 
+def time_fit(small):
+    """The second call has other rows, and should compile nothing."""
+    tiny = {"architecture": partial(init, widths=(2,), planes=4), "steps": 2}
+    for count in (100,) if small else (2000, 10**6):
+        x, y, queries, truth = scaling.draw(count)
+        train_on = partial(fit, progress=False, **(tiny if small else {}))
+        (model, _), first = measure.timed(partial(train_on, x, y))
+        _, second = measure.timed(partial(train_on, x[count // 10 :], y[count // 10 :]))
+        yield {
+            "rows for fit": count,
+            "s, with compiling": first,
+            "s, again": second,
+            "error": float(np.sqrt(np.mean((model(queries) - truth) ** 2)) / truth.std()),
+        }
+
+
 def main(arguments=None):
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--small", action="store_true")
@@ -164,7 +180,7 @@ def main(arguments=None):
     machine = {"device": jax.devices()[0].device_kind, "jax": jax.__version__}
     options.output.parent.mkdir(parents=True, exist_ok=True)
     with options.output.open("w") as output:
-        for step in (check_results, time_kernel, time_reconstruction, time_networks):
+        for step in (check_results, time_kernel, time_reconstruction, time_networks, time_fit):
             for number, result in enumerate(step(options.small)):
                 if number == 0:
                     measure.print_header(*result)
