@@ -93,8 +93,10 @@ def test_a_shape_does_not_stop_training(start):
 @pytest.mark.slow
 def test_fit_takes_it_as_an_architecture_or_a_start():
     x = np.random.default_rng(0).uniform(-1, 1, (300, 3))
+    # The start keeps its least curvature of 0.5, and the bowl has a flat direction.
+    y = bowl(x) + (x**2).sum(1) / 4
     for options in {"architecture": init_smooth}, {"start": specimen("strongly convex")}:
-        assert fit(x, bowl(x), steps=1000, **options)[1].rmse < 0.05 * bowl(x).std()
+        assert fit(x, y, steps=1000, **options)[1].rmse < 0.05 * y.std()
     with pytest.raises(ValueError, match="Pass them to fit"):
         fit(x, bowl(x), architecture=functools.partial(init_smooth, monotone=1))
     with pytest.raises(ValueError, match="quadratic"):
