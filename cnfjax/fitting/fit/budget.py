@@ -3,8 +3,7 @@
 from typing import NamedTuple
 
 MEMBERS = 8
-# From so many samples for each dimension on: the scale, the batch, and the steps of a pilot, of a
-# member, and of a member whose error the steps limit, and not the samples.
+# From so many samples for each dimension on: scale, batch_size, pilot_steps, steps and long_steps.
 _LEVELS = (
     (0, 1, 128, 2000, 5000, 10_000),
     (1e3, 2, 128, 5000, 7000, 10_000),
@@ -17,7 +16,9 @@ _LEVELS = (
 class Budget(NamedTuple):
     """
     Attributes:
-        pilot_scale, scale: Multiples of the least sizes, for trying candidates and for the members.
+        pilot_scale, pilot_steps: For a pilot, the short run that tries a candidate architecture.
+        scale, steps: For a member of the ensemble. A scale multiplies the least sizes.
+        long_steps: For a member whose error is limited by the steps, and not by the samples.
         steps_of_one: For a network that is no member of an ensemble.
     """
 

@@ -72,6 +72,7 @@ def polished(
         if waited == _PATIENCE:
             break
     core = jax.device_get(_core(best, logs))
+    # For gradients the squared error is in the user's units, and is taken to fall in proportion.
     gain = least / max(checkpoint.error, 1e-300)
     return Checkpoint(core, least, error_on(training, best), gain**2 * checkpoint.squared_error)
 

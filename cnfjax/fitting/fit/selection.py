@@ -71,12 +71,13 @@ class Trainer:
         budget, fold = self.budget, self.shuffle.fold(0, 2)
         candidates = self._candidates(budget.pilot_scale, has_quadratic)
         members = [self._member_of(candidate, fold) for candidate in candidates]
-        pilots = self._train(members, budget.pilot_steps, "choosing a model")
-        runs = [min(_started(pilots), key=_error)]
+        pilots = _started(self._train(members, budget.pilot_steps, "choosing a model"))
+        pilot = min(pilots, key=_error)
+        runs = [pilot]
         if not self.interrupted:
-            runs = self._best_candidates(_started(pilots), has_quadratic) or runs
+            runs = self._best_candidates(pilots, has_quadratic) or runs
             # A short run can do better than all the long ones, if those overfit.
-            if _error(pilot := min(_started(pilots), key=_error)) < _error(runs[0]):
+            if _error(pilot) < _error(runs[0]):
                 runs = [pilot, *runs[: MEMBERS - 1]]
         try:
             runs = sorted(self._polished(runs), key=_error) if may_polish else runs
@@ -102,7 +103,7 @@ class Trainer:
             members.append(self._member_of(candidates[chosen], self.shuffle.fold(fold)))
         held_out = min(pilots, key=_error).history[:, 2]
         is_gaining = held_out[-1] < 0.75 * held_out[len(held_out) // 2]
-        # Gradients say so much that more steps always find more.
+        # With gradients, a row says so much that the steps limit the error.
         is_long = is_gaining or self.objective.gradients is not None
         steps = self.budget.long_steps if is_long else self.budget.steps
         return sorted(filter(None, self._train(members, steps, "training")), key=_error)

@@ -83,8 +83,8 @@ def train(
     rounds = min(steps, max(_ROUNDS, -(-steps * batch_size // _MAX_ROWS_PER_ROUND)))
     ends = [0, *(steps * index // rounds for index in range(rounds + 1))]
     # Like numbers of steps compile once.
-    shape = min(256, -(-_MAX_ROWS_PER_ROUND // batch_size)), batch_size
-    shape = max(shape[0], 1 << (-(-steps // rounds) - 1).bit_length()), batch_size
+    fewest_batches = min(256, -(-_MAX_ROWS_PER_ROUND // batch_size))
+    shape = max(fewest_batches, 1 << (-(-steps // rounds) - 1).bit_length()), batch_size
 
     # A step is too small for XLA to spread over the cores of a CPU, so each takes whole networks.
     (device,) = objective.values.devices()

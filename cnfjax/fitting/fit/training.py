@@ -130,7 +130,9 @@ def take_round(
     # No batches led to the start, so the first ones stand in.
     training_error = jnp.where(first == 0, now.training_error, state.best.training_error)
     best = state.best._replace(training_error=training_error)
-    state = State(flat, optimizer, objective.bound_ratio, best, *state[4:])
+    state = state._replace(
+        flat=flat, optimizer=optimizer, bound_ratio=objective.bound_ratio, best=best
+    )
     state = _checked(state, now, (last / total).astype(flat.dtype))
     return state, core, jnp.append(errors, state.is_stopped)
 
