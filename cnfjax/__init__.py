@@ -4,6 +4,7 @@ import importlib
 from types import ModuleType
 
 from cnfjax import representer, risk, spaces
+from cnfjax.calculus import Solution, argmin, conjugate, prox
 from cnfjax.certify.audit import Audit, Witness, audit
 from cnfjax.certify.bounds import Envelope, bounds, envelope
 from cnfjax.certify.jensen import jensen_gap
@@ -67,15 +68,18 @@ __all__ = [
     "RefinementReport",
     "RegressionReport",
     "ReluMLP",
+    "Solution",
     "SteepestSlope",
     "Witness",
     "anchor",
     "apply",
     "argmax_affine",
+    "argmin",
     "audit",
     "ball_net",
     "bounds",
     "box_net",
+    "conjugate",
     "constrain",
     "envelope",
     "fit",
@@ -94,6 +98,7 @@ __all__ = [
     "minimum",
     "planes",
     "product_bound",
+    "prox",
     "reconstruct",
     "refine",
     "regress",

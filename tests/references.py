@@ -1,14 +1,16 @@
 """Independent answers in float64, and data to ask them about."""
 
 import functools
+import warnings
 
+import cvxpy as cp
 import jax
 import numpy as np
 import optax
 from hypothesis import strategies as st
 from scipy.special import expit, logsumexp, softmax
 
-from cnfjax import init
+from cnfjax import init, to_cvxpy
 from cnfjax.models.cores.logsumexp import LogSumExp
 from cnfjax.models.cores.smooth_norm import SmoothNorm
 from cnfjax.models.cores.sum import Sum
@@ -136,3 +138,31 @@ def train(params, optimizer, steps, x, y):
         return (optax.apply_updates(carry[0], updates), state), None
 
     return jax.jit(lambda p: jax.lax.scan(step, (p, optimizer.init(p)), None, steps)[0][0])(params)
+
+
+def l1_norm(dim):
+    planes = np.eye(dim)[:, None], np.zeros((dim, 1))
+    return jax.tree.map(np.float32, SmoothNorm(*planes, np.zeros(dim), np.ones(dim)))
+
+
+def soft_threshold(x, size):
+    return np.sign(x) * np.maximum(np.abs(x) - size, 0)
+
+
+def by_clarabel(model, *, costs=None, points=None, step=1.0, lower=None, upper=None):
+    """The minimisers and the minima, for each cost or for each point of a prox."""
+    x, rows = cp.Variable(model.element_shape), points if costs is None else costs
+    flat, vector = cp.vec(x, order="C"), cp.Parameter(x.size)
+    if costs is None:
+        coordinates = model.frame.space.to_coordinates(np.eye(x.size)).T
+        extra = cp.sum_squares(coordinates @ (flat - vector)) / (2 * step)
+    else:
+        extra = vector @ flat
+    box = [] if lower is None else [x >= lower, x <= upper]
+    problem, found = cp.Problem(cp.Minimize(to_cvxpy(model, x) + extra), box), []
+    for row in rows:
+        vector.value = np.float64(row).ravel()
+        with warnings.catch_warnings(action="ignore"):  # that it met only its usual tolerance
+            problem.solve(cp.CLARABEL, tol_gap_abs=1e-12, tol_gap_rel=1e-12, tol_feas=1e-12)
+        found.append((x.value, problem.value))
+    return tuple(map(np.array, zip(*found, strict=True)))

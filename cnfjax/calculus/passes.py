@@ -1,0 +1,227 @@
+"""Passes through a core that treat its units in different ways. Problems lie along the last axis.
+
+Automatic differentiation would give the same Hessians, ten times as slowly.
+"""
+
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+
+from cnfjax.calculus.units import Maxima, Norms, Squares, Units, along_runs, inner, weighted_sums
+from cnfjax.models import Core, partitions
+from cnfjax.models.ops import Ops
+from cnfjax.models.partitions import Groups
+from cnfjax.numerics import contract
+
+
+class Stage(NamedTuple):
+    """Units of one kind, as a pass meets them. `own` are their temperatures in the model."""
+
+    number: int
+    kind: type[Units]
+    runs: Array
+    own: Array | None
+
+
+class _Pass(Ops[Array]):
+    def __init__(self, rule: Callable[[Stage], Array], constants: bool, absolute: bool) -> None:
+        self.rule, self.constants, self.absolute, self.count = rule, constants, absolute, 0
+
+    def affine(self, matrix: Array | None, constants: Array | None, h: Array) -> Array:
+        if matrix is not None:
+            h = (_product if self.constants else _linear_product)(
+                abs(matrix) if self.absolute else matrix, h
+            )
+        if constants is None or not self.constants:
+            return h
+        return h + _as_column(abs(constants) if self.absolute else constants, h)
+
+    def add(self, a: Array, b: Array) -> Array:
+        return a + b
+
+    def concatenate(self, parts: list[Array]) -> Array:
+        shape = jnp.broadcast_shapes(*(part.shape[1:] for part in parts))
+        return jnp.concatenate([jnp.broadcast_to(part, (len(part), *shape)) for part in parts])
+
+    def group_max(self, h: Array, groups: Groups, gates: Array | None = None) -> Array:
+        members = partitions.members(groups, len(h))
+        copies = [h] if gates is None else [h, _as_column(gates, h) * h]
+        if isinstance(groups, int):
+            runs = jnp.hstack([copy.reshape(*members.shape, *h.shape[1:]) for copy in copies])
+        else:
+            runs = jnp.hstack([copy[members] for copy in copies])
+        return runs[:, 0] if runs.shape[1] == 1 else self._units(Maxima, runs)
+
+    def max_affine(self, slopes: Array, intercepts: Array, h: Array) -> Array:
+        # A plane that is switched off becomes a constant far below the others.
+        is_off = intercepts == -jnp.inf
+        intercepts = jnp.where(is_off, jnp.finfo(h.dtype).min / 4, intercepts)
+        slopes = jnp.where(is_off[:, None], slopes[is_off.argmin()][None], slopes)
+        return self._units(Maxima, self.affine(slopes, intercepts, h)[None])
+
+    def logsumexp(self, h: Array, temperatures: Array, weights: Array) -> Array:
+        return self._terms(Maxima, h, temperatures, weights)
+
+    def smooth_norm(self, h: Array, temperatures: Array, weights: Array) -> Array:
+        return self._terms(Norms, h, temperatures, weights)
+
+    def sum_squares(self, h: Array) -> Array:
+        return self._units(Squares, h[None])
+
+    def _terms(self, kind: type[Units], h: Array, temperatures: Array, weights: Array) -> Array:
+        runs = h.reshape(len(weights), -1, *h.shape[1:])
+        return self.affine(weights[None], None, self._units(kind, runs, temperatures[:, None]))
+
+    def _units(self, kind: type[Units], runs: Array, own: Array | None = None) -> Array:
+        self.count += 1
+        return self.rule(Stage(self.count - 1, kind, runs, own))
+
+
+def _product(matrix: Array, h: Array) -> Array:
+    rows = lax.dot(matrix, h.reshape(len(h), -1), precision="highest")
+    return rows.reshape(len(matrix), *h.shape[1:])
+
+
+# JAX's own transpose would copy the larger factor into another layout.
+_linear_product = jax.custom_vjp(_product)
+_linear_product.defvjp(
+    lambda matrix, h: (_product(matrix, h), matrix), lambda matrix, h: (None, _product(matrix.T, h))
+)
+
+
+def _as_column(numbers: Array, like: Array) -> Array:
+    return numbers.reshape(-1, *(1,) * (like.ndim - 1))
+
+
+class Function(NamedTuple):
+    """`x -> core(basis @ x)`. A list has an entry for each stage, in the order of `core.lower`."""
+
+    core: Core
+    basis: Array | None
+
+    def run(
+        self, rule: Callable[[Stage], Array], x: Array, constants: bool, absolute: bool = False
+    ) -> Array:
+        ops = _Pass(rule, constants, absolute)
+        return self.core.lower(ops, ops.affine(self.basis, None, x))
+
+    def exact(self, x: Array) -> Array:
+        inputs = x if self.basis is None else contract("rd,db->rb", self.basis, x)
+        return self.core.evaluate(inputs.T)[None]
+
+    def smoothed(
+        self, x: Array, temperatures: Sequence[Array], stiffness: Array | None = None
+    ) -> tuple[Array, list[Units]]:
+        """The value, where no unit is colder than `temperatures`, and the units.
+
+        Under differentiation, the curvature of every kink is `stiffness` times what it would be.
+        """
+        found: list[Units] = []
+
+        def rule(stage: Stage) -> Array:
+            t, runs = temperatures[stage.number], stage.runs
+            is_raised = jnp.ones(t.shape, bool) if stage.own is None else t > stage.own
+            t = t if stage.own is None else jnp.where(is_raised, t, stage.own)
+            if stiffness is None:
+                found.append(stage.kind.at(runs, t))
+                return found[-1].values
+            factors = jnp.where(is_raised & stage.kind.is_at_kink(runs, t), stiffness, 1)
+            values = stage.kind.at(scale_derivative(runs, factors[:, None]), t).values
+            return scale_derivative(values, 1 / factors)
+
+        return self.run(rule, x, constants=True), found
+
+    def gradient(
+        self, slopes: Sequence[Array], x: Array, absolute: bool = False
+    ) -> tuple[Array, list[Array]]:
+        """The derivatives in `x` and in each unit, if the units have these slopes."""
+
+        def linear(x: Array, extra: list[Array]) -> Array:
+            def rule(stage: Stage) -> Array:
+                return along_runs(slopes[stage.number] * stage.runs) + extra[stage.number]
+
+            return self.run(rule, x, constants=False, absolute=absolute)
+
+        return jax.vjp(linear, x, [s[:, 0] for s in slopes])[1](jnp.ones_like(x[:1]))
+
+    def sizes(self, stages: Sequence[Units], x: Array) -> tuple[Array, Array, list[Array]]:
+        """The sums of the absolute values of the terms in the value, the gradient and each unit."""
+        slopes, found = [], []
+
+        def rule(stage: Stage) -> Array:
+            slopes.append(stages[stage.number].sensitivities(stage.runs))
+            total = inner(slopes[-1], stage.runs)
+            found.append(total if stage.kind is Maxima else along_runs(stage.runs))
+            return total
+
+        size = self.run(rule, abs(x), constants=True, absolute=True)
+        return size, self.gradient(slopes, x, absolute=True)[0], found
+
+    def hessian_times(
+        self,
+        stages: Sequence[Units],
+        weights: Sequence[Array],
+        steps: Array,
+        caution: Any,
+        warming: Sequence[Array] | None = None,
+    ) -> Array:
+        """The change of the gradient for steps shaped (d, directions, problems or 1).
+
+        `weights` are from `gradient`. With `warming`, the temperatures also rise by those shares.
+        """
+        changes = []
+
+        def forward(stage: Stage) -> Array:
+            units, runs = stages[stage.number], stage.runs
+            rises = weighted_sums(units.slopes, runs)
+            if warming is not None:
+                # To the slopes, a higher temperature is the same as lower heights.
+                share = warming[stage.number]
+                rises += (share * units.warming())[:, None]
+                runs -= (share[:, None] * units.heights)[:, :, None]
+            change = units.curvature(runs, caution[stage.number])
+            changes.append(weights[stage.number][:, None, None] * change)
+            return rises
+
+        def all_runs(steps: Array) -> list[Array]:
+            runs: list[Array] = []
+
+            def rule(stage: Stage) -> Array:
+                runs.append(stage.runs)
+                return weighted_sums(stages[stage.number].slopes, stage.runs)
+
+            self.run(rule, steps, constants=False)
+            return runs
+
+        shape = jnp.broadcast_shapes(steps.shape, self.run(forward, steps, constants=False).shape)
+        return jax.vjp(all_runs, jnp.zeros(shape, steps.dtype))[1](changes)[0]
+
+    def recession(self, direction: Array, sizes: Array) -> Array:
+        """The slope far along a direction. Its entries have rounding errors of these `sizes`."""
+        run_sizes: list[Array] = []
+
+        def measure(stage: Stage) -> Array:
+            run_sizes.append(stage.runs)
+            return along_runs(stage.runs)
+
+        self.run(measure, sizes, constants=False, absolute=True)
+        return self.run(lambda s: s.kind.recession(s.runs, run_sizes[s.number]), direction, False)
+
+    def typical_slopes(self, x: Array) -> tuple[Array, list[Array]]:
+        """`gradient` of absolute values, if all the planes of each unit count alike."""
+        slopes: list[Any] = []
+
+        def rule(stage: Stage) -> Array:
+            slopes.append(jnp.full(stage.runs.shape, 1 / stage.runs.shape[1], x.dtype))
+            return stage.runs[:, 0]
+
+        self.run(rule, x, constants=False)
+        return self.gradient(slopes, x, absolute=True)
+
+
+def scale_derivative(array: Array, factors: Array) -> Array:
+    frozen = lax.stop_gradient(array)
+    return frozen + factors * (array - frozen)
