@@ -5,9 +5,9 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from cnfjax import argmin, conjugate, prox
+from cnfjax import MaxAffine, argmin, conjugate, prox
 from tests import zoo
-from tests.references import by_clarabel, l1_norm, network, smooth_model
+from tests.references import by_clarabel, l1_norm, network, smooth_model, tangents
 from tests.test_calculus import cube
 
 pytestmark = [pytest.mark.quick_compile, pytest.mark.slow]
@@ -29,7 +29,7 @@ def test_the_jacobian_of_the_l1_prox_is_the_soft_thresholds(jacobian, model):
 
 
 MODELS = {
-    "planes": lambda: cube() + 0.3 * zoo.specimen("trainable planes"),
+    "planes": lambda: MaxAffine(*tangents(np.random.default_rng(1).normal(size=(12, 3)))),
     "network": lambda: network("pairs"),
     "smooth": lambda: smooth_model(0),
 }
@@ -58,12 +58,12 @@ def test_derivatives_in_everything_match_finite_differences_of_clarabel(name, ki
 
     change = {key: change[key] for key in given}
     found = jax.jit(lambda given: jax.jvp(ours, (given,), (change,))[1])(given)
-    for derivative, after, before in zip(found, theirs(2e-3), theirs(-2e-3), strict=True):
-        np.testing.assert_allclose(derivative, (after - before) / 4e-3, atol=5e-3, rtol=5e-3)
+    for derivative, after, before in zip(found, theirs(5e-4), theirs(-5e-4), strict=True):
+        np.testing.assert_allclose(derivative, (after - before) / 1e-3, atol=5e-3, rtol=5e-3)
 
     gradient = jax.jit(jax.grad(lambda given: sum(a.sum() for a in ours(given))))(given)
     products = jax.tree.map(jnp.vdot, gradient, change)
-    assert sum(jax.tree.leaves(products)) == pytest.approx(sum(a.sum() for a in found), 1e-5)
+    np.testing.assert_allclose(sum(jax.tree.leaves(products)), sum(a.sum() for a in found), 1e-5)
 
     single, small_change = jax.tree.map(np.float32, (given, change))
     rough = jax.jit(lambda given: jax.jvp(ours, (given,), (small_change,))[1])(single)

@@ -6,8 +6,6 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from cnfjax.calculus.passes import scale_derivative
-
 # The penalty's force is half its greatest this many widths outside the box.
 _OFFSET = 2.0
 
@@ -25,11 +23,7 @@ class Penalty(NamedTuple):
         """The arguments of the softplus, below and above, along a new first axis."""
         return (jnp.stack([lower - x, x - upper]) / self.widths[None] - _OFFSET).clip(-1e15)
 
-    def value(self, excess: Array, stiffness: Array | None = None) -> Array:
-        """`stiffness` is as in `Function.smoothed`."""
-        if stiffness is not None:
-            value = self.value(scale_derivative(excess, stiffness[None]))
-            return scale_derivative(value, 1 / stiffness)
+    def value(self, excess: Array) -> Array:
         return (self.forces * self.widths * jax.nn.softplus(excess).sum(0)).sum(0, keepdims=True)
 
     def gradient(self, excess: Array) -> Array:

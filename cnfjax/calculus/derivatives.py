@@ -4,6 +4,7 @@ The smoothed problem's gradient is zero at its solution, so `dx = -H^-1 d(gradie
 in `H` as a curvature `1 / t`, which makes this the exact derivative up to an error linear in `t`.
 At the solver's last temperature rounding would swamp `H`. So the shares of the planes come from
 that one, and the curvature from two higher ones, between which the error is extrapolated to zero.
+An entry at a bound is no unknown: it moves with the bound.
 """
 
 from collections.abc import Callable
@@ -33,14 +34,20 @@ def _jvp(primals: tuple[Any, ...], tangents: tuple[Any, ...]) -> Any:
 
 
 def _implicit(problem: Problem, found: Found, is_finite: Array) -> tuple[Array, Array]:
-    eps, start = float(jnp.finfo(found.x.dtype).eps), problem.query.start
+    """Two arrays with the same derivatives. Each problem is solved at two stiffnesses."""
+    query, found, is_finite = jax.tree.map(
+        lambda columns: jnp.tile(columns, 2), (problem.query, found, is_finite)
+    )
+    problem = Problem(problem.function, query, problem.space)
+    eps, start = float(jnp.finfo(found.x.dtype).eps), query.start
     # Even a derivative that is thrown away must be finite.
     centre, shift = (
         jnp.where(is_finite, a, b) for a, b in ((found.centre, start), (found.x - found.centre, 0))
     )
-    smoothing, size, slopes = jax.tree.map(
-        lambda a: jnp.where(is_finite, a, 1), (found.smoothing, found.size, found.slopes)
+    temperatures, size, slopes = jax.tree.map(
+        lambda a: jnp.where(is_finite, a, 1), (found.temperatures, found.size, found.slopes)
     )
+    sides = jnp.where(is_finite, found.sides, 0)
     # How much the objective changes over the distance in which it bends, kinks apart.
     bend, diagonal = size, slopes * (slopes / size)
     if problem.query.point is not None:
@@ -49,35 +56,52 @@ def _implicit(problem: Problem, found: Found, is_finite: Array) -> tuple[Array, 
         bend = jnp.where(by_step > 0, size.clip(by_step / 30, by_step), size)
     ridge = eps * slopes * (slopes / bend) + tiny(size)
 
-    def at_stiffness(stiffness: Array) -> tuple[Array, Array]:
-        def objective(x: Array) -> Array:
-            return (problem.smoothed(x, smoothing, stiffness) + problem.quadratic(x)).sum()
+    stiffer, softer = jnp.hsplit(resolution(size) * size / (eps**0.4 * bend), 2)
+    stiffness = jnp.hstack([stiffer, softer / 2])
 
-        gradient = jax.grad(objective)
-        solve = partial(_solve, ridge=ridge, diagonal=jnp.where(diagonal > 0, diagonal, ridge))
-        x = lax.custom_root(gradient, centre, lambda _, x: x, solve)
-        return x - centre, _envelope(problem, x, shift, smoothing, stiffness)
+    diagonal = jnp.where(diagonal > 0, diagonal, ridge)
 
-    stiffness = resolution(size) * size / (eps**0.4 * bend)
-    both = jax.vmap(at_stiffness)(jnp.stack([stiffness, stiffness / 2]))
-    change, zero = (2 * array[0] - array[1] for array in both)
-    return found.x + change, zero
+    def objective(x: Array) -> Array:
+        # `custom_root` gives constants a tangent of zero, which an infinite factor would spoil.
+        fixed = lax.stop_gradient((temperatures, stiffness, centre, 0 * shift, sides))
+        return _smoothed(problem, x, *fixed).sum()
+
+    solve = partial(_solve, ridge=jnp.where(sides == 0, ridge, diagonal), diagonal=diagonal)
+    x = lax.custom_root(jax.grad(objective), centre, lambda _, x: x, solve)
+    zero = _envelope(problem, x, temperatures, stiffness, centre, shift, sides)
+    return _extrapolated(x), _extrapolated(zero)
+
+
+def _smoothed(
+    problem: Problem,
+    x: Array,
+    temperatures: list[Array],
+    stiffness: Array,
+    centre: Array,
+    shift: Array,
+    sides: Array,
+) -> Array:
+    if (query := problem.query).lower is not None:
+        bounds = jnp.where(sides < 0, query.lower, jnp.where(sides > 0, query.upper, 0))
+        x = jnp.where(sides == 0, x, centre + (bounds - lax.stop_gradient(bounds)))
+    return problem.function.smoothed(x, temperatures, stiffness)[0] + problem.quadratic(x + shift)
+
+
+def _extrapolated(columns: Array) -> Array:
+    stiffer, softer = jnp.hsplit(columns, 2)
+    return 2 * stiffer - softer
 
 
 @jax.custom_jvp
-def _envelope(problem: Problem, x: Array, shift: Array, smoothing: Any, stiffness: Array) -> Array:
+def _envelope(problem: Problem, x: Array, *rest: Any) -> Array:
     return jnp.zeros_like(x[:1])
 
 
 @_envelope.defjvp
 def _envelope_jvp(primals: tuple[Any, ...], tangents: tuple[Any, ...]) -> tuple[Array, Array]:
     """At an optimum, the change of `x` changes the value only in the second order."""
-    problem, x, shift, smoothing, stiffness = primals
-
-    def value(problem: Problem) -> Array:
-        return problem.smoothed(x, smoothing, stiffness) + problem.quadratic(x + shift)
-
-    return _envelope(*primals), jax.jvp(value, (problem,), tangents[:1])[1]
+    change = jax.jvp(lambda problem: _smoothed(problem, *primals[1:]), primals[:1], tangents[:1])[1]
+    return _envelope(*primals), change
 
 
 def _solve(hessian: Callable[[Array], Array], sides: Array, ridge: Array, diagonal: Array) -> Array:

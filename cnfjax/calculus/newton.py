@@ -27,7 +27,7 @@ class Found(NamedTuple):
 
     Attributes:
         x: The solution at a temperature of zero.
-        centre: The solution at `smoothing`.
+        centre: The solution at `temperatures`.
         sides: As `Penalty.sides`.
         bound: An estimate of the least objective, from below.
         size: The sum of the absolute values of the objective's terms.
@@ -37,7 +37,7 @@ class Found(NamedTuple):
     x: Array
     centre: Array
     sides: Array
-    smoothing: Smoothing
+    temperatures: list[Array]
     bound: Array
     size: Array
     slopes: Array
@@ -114,7 +114,7 @@ def iterate(problem: Problem, is_warm: bool) -> Found:
         sides = penalty.sides(problem.excess(x, penalty))
         bound -= penalty.most_inside(sides)
     rest = state.size, state.slopes, state.steps, state.is_solved, state.is_unbounded
-    return Found(x, centre, sides, state.smoothing, bound, *rest)
+    return Found(x, centre, sides, state.smoothing.temperatures, bound, *rest)
 
 
 def _step(
@@ -142,6 +142,8 @@ def _step(
     coldest = fine * size / (2 * units)
     is_cold = (schedule.level <= 2 * coldest) & ~is_first
     forces = _FORCE * jnp.maximum(slopes, typical)
+    if problem.query.point is not None:  # even an entry that nothing pulls has a scale
+        forces = jnp.maximum(forces, jnp.sqrt(size / len(x)) * jnp.sqrt(problem.curvatures()))
     forces = jnp.where(forces > 0, forces, 1)
 
     def smoothing_at(level: Array) -> Smoothing:
@@ -149,7 +151,7 @@ def _step(
             jnp.maximum(jnp.where(weight > 0, level / weight, 0), fine * unit_size)
             for weight, unit_size in zip(weights, unit_sizes, strict=True)
         ]
-        widths = jnp.maximum(15 * units**0.5 * level / forces, fine * abs(x))
+        widths = jnp.maximum(min(15, 120 / len(x)) * units**0.5 * level / forces, fine * abs(x))
         found = Smoothing(temperatures, smoothing.penalty and Penalty(forces, widths))
         return jax.tree.map(lambda array: array.clip(least, 1 / least), found)
 

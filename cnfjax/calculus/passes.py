@@ -129,8 +129,8 @@ class Function(NamedTuple):
                 found.append(stage.kind.at(runs, t))
                 return found[-1].values
             factors = jnp.where(is_raised & stage.kind.is_at_kink(runs, t), stiffness, 1)
-            values = stage.kind.at(scale_derivative(runs, factors[:, None]), t).values
-            return scale_derivative(values, 1 / factors)
+            values = stage.kind.at(_scale_derivative(runs, factors[:, None]), t).values
+            return _scale_derivative(values, 1 / factors)
 
         return self.run(rule, x, constants=True), found
 
@@ -222,6 +222,6 @@ class Function(NamedTuple):
         return self.gradient(slopes, x, absolute=True)
 
 
-def scale_derivative(array: Array, factors: Array) -> Array:
+def _scale_derivative(array: Array, factors: Array) -> Array:
     frozen = lax.stop_gradient(array)
     return frozen + factors * (array - frozen)

@@ -83,13 +83,6 @@ class Problem(eqx.Module):
         value, gradient = value + penalty.value(excess), gradient + penalty.gradient(excess)
         return Evaluation(value, gradient, stages, weights, excess)
 
-    def smoothed(self, x: Array, smoothing: Smoothing, stiffness: Array) -> Array:
-        """The function and the penalty, for differentiation; see `Function.smoothed`."""
-        value, _ = self.function.smoothed(x, smoothing.temperatures, stiffness)
-        if (penalty := smoothing.penalty) is None:
-            return value
-        return value + penalty.value(self.excess(x, penalty), stiffness)
-
     def excess(self, x: Array, penalty: Penalty) -> Array:
         return penalty.excess(x, self.query.lower, self.query.upper)
 

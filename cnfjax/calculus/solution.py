@@ -79,8 +79,9 @@ def solve(model: Model, query: Query, batch: tuple[int, ...], is_conjugate: bool
         returned = _in_coordinates(frame, core, given._replace(start=x), origin)[0].query.start
         exact = frozen.exact(lax.stop_gradient(returned))
 
-    gap = jnp.maximum(exact - found.bound, 0)
-    rounding = float(jnp.finfo(dtype).eps) * dot(found.slopes, abs(origin))
+    eps = float(jnp.finfo(dtype).eps)
+    gap = jnp.maximum(exact - found.bound, 0) + 2 * eps * found.size
+    rounding = eps * dot(found.slopes, abs(origin))
     converged = (
         is_finite & found.is_solved & (gap <= _GAP * resolution(gap) * found.size + rounding)
     )
