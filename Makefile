@@ -33,6 +33,7 @@ benchmarks: $(VENV)/.benchmarks $(VENV)/.prices build/klax/.installed
 	$(BIN)/python -m benchmarks.certificates
 	$(BIN)/python -m benchmarks.paper
 	$(BIN)/python -m benchmarks.smooth
+	$(BIN)/python -m benchmarks.calculus
 	$(BIN)/python -m benchmarks.fitting --klax build/klax/bin/python
 	$(BIN)/python -m benchmarks.scaling
 

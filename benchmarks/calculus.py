@@ -1,5 +1,6 @@
 """`prox`, `conjugate` and `argmin` beside Clarabel and L-BFGS: `python -m benchmarks.calculus`."""
 
+import contextlib
 import time
 
 import cvxpy as cp
@@ -16,19 +17,21 @@ CHECKED = 200
 
 
 def by_clarabel(model, job, queries):
-    """The solutions at a tight tolerance, and the seconds for each at the default one."""
+    """The solutions at a tight tolerance if it gets there, and the seconds at the default one."""
     x, vector = cp.Variable(DIM), cp.Parameter(DIM)
     extra = cp.sum_squares(x - vector) / 2 if job == "prox" else -vector @ x
     box = [x >= -1, x <= 1] if job == "argmin" else []
     problem = cp.Problem(cp.Minimize(cnfjax.to_cvxpy(model, x) + extra), box)
     seconds, solutions = [], []
-    for tolerance in 1e-8, 1e-13:
-        for vector.value in np.float64(queries):
-            start = time.perf_counter()
-            problem.solve(cp.CLARABEL, tol_gap_abs=tolerance, tol_gap_rel=tolerance)
-            seconds.append(time.perf_counter() - start)
-            solutions.append(x.value)
-    return np.array(solutions[len(queries) :]), np.median(seconds[: len(queries)])
+    for vector.value in np.float64(queries):
+        start = time.perf_counter()
+        problem.solve(cp.CLARABEL, tol_gap_abs=1e-8, tol_gap_rel=1e-8)
+        seconds.append(time.perf_counter() - start)
+        solutions.append(x.value)
+        with contextlib.suppress(cp.SolverError):
+            problem.solve(cp.CLARABEL, tol_gap_abs=1e-13, tol_gap_rel=1e-13)
+            solutions[-1] = x.value
+    return np.array(solutions), np.median(seconds)
 
 
 def by_lbfgs(model, job, queries):
@@ -63,12 +66,13 @@ def compare(name, model, job):
     results, seconds = measure.race(calls, rounds=2)
     ours = seconds["ours"] / len(queries)
     with jax.enable_x64(True):
-        doubled = jax.tree.map(np.float64, (model, queries[:CHECKED]))
-        exact, clarabel = by_clarabel(doubled[0], job, doubled[1])
+        doubled = jax.tree.map(np.float64, (model, queries))
+        exact, clarabel = by_clarabel(doubled[0], job, doubled[1][:CHECKED])
         fine = np.asarray(JOBS[job](*doubled).x)
 
     def errors(x):
-        return np.abs(np.asarray(x)[:CHECKED] - exact).max(1)
+        """Beyond the queries that Clarabel solved, against our own answers in float64."""
+        return np.abs(np.asarray(x) - np.vstack([exact, fine[CHECKED:]])[: len(x)]).max(1)
 
     peer = ("", "")
     if "L-BFGS" in calls:
@@ -77,6 +81,7 @@ def compare(name, model, job):
         name,
         job,
         int(results["ours"].converged.sum()),
+        int((errors(results["ours"].x) <= 1e-3).sum()),
         float(errors(results["ours"].x).max()),
         float(errors(fine).max()),
         1e3 * ours,
@@ -97,7 +102,7 @@ def solve_wide(dim):
 def main():
     measure.print_machine()
     measure.print_header(
-        *("model", "job", "converged", "worst error", "in float64", "ms a query"),
+        *("model", "job", "converged", "within 1e-3", "worst error", "in float64", "ms a query"),
         *("speed-up on Clarabel", "on L-BFGS", "its median error", "compile, s"),
     )
     for name, model in models_to_solve().items():

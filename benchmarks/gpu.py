@@ -17,6 +17,7 @@ import optax
 
 from benchmarks import measure, scaling
 from benchmarks.pruning import quadratic, with_gradient
+from benchmarks.queries import JOBS, draw_queries, models_to_solve
 from benchmarks.training import train
 from cnfjax import argmax_affine, audit, fit, init, jensen_gap, max_affine, reconstruct
 from cnfjax.kernel import dense
@@ -168,6 +169,31 @@ def time_fit(small):
         }
 
 
+def time_calculus(small):
+    """Checked against the same queries in float64 on the CPU."""
+    for name, model in models_to_solve(small).items():
+        for job in ["prox"] if small else JOBS:
+            queries = draw_queries(model, job, 4 if small else 2**16)
+            call, compiling = measure.compiled(JOBS[job], model, queries)
+            results, seconds = measure.race({job: call}, rounds=2)
+            with jax.enable_x64(not small), jax.default_device(jax.devices("cpu")[0]):
+                exact = JOBS[job](*jax.tree.map(np.float64, (model, queries[:64]))).x
+            errors = np.abs(np.asarray(results[job].x[:64]) - np.asarray(exact)).max(1)
+            if not np.median(errors) < 1e-3:
+                raise AssertionError(f"{job} of {name} is off by {np.median(errors):.2g}")
+            yield {
+                f"model, for {len(queries):,} queries": name,
+                "job": job,
+                "share converged": float(np.mean(results[job].converged)),
+                "worst error": float(errors.max()),
+                "ms a query": 1e3 * seconds[job] / len(queries),
+                "compile, s": compiling,
+            }
+
+
+STEPS = check_results, time_kernel, time_reconstruction, time_networks, time_fit, time_calculus
+
+
 def main(arguments=None):
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--small", action="store_true")
@@ -180,7 +206,7 @@ def main(arguments=None):
     machine = {"device": jax.devices()[0].device_kind, "jax": jax.__version__}
     options.output.parent.mkdir(parents=True, exist_ok=True)
     with options.output.open("w") as output:
-        for step in (check_results, time_kernel, time_reconstruction, time_networks, time_fit):
+        for step in STEPS:
             for number, result in enumerate(step(options.small)):
                 if number == 0:
                     measure.print_header(*result)

@@ -26,7 +26,10 @@ def models_to_solve(small=False):
 
 def draw_queries(model, job, count=1000):
     """Points; or averages of the model's slopes, so that the conjugate is finite."""
-    points = np.random.default_rng(1).standard_normal((4 * count, DIM), np.float32)
+    rng, mixed = np.random.default_rng(1), 2 * DIM
+    points = rng.standard_normal((count * mixed, DIM), np.float32)
     if job == "prox":
         return points[:count]
-    return np.asarray(jax.jit(jax.vmap(jax.grad(model)))(points)).reshape(4, count, DIM).mean(0)
+    # An average of at most d slopes lies on a face, where many points are optimal.
+    slopes = np.reshape(jax.jit(jax.vmap(jax.grad(model)))(points), (count, mixed, DIM))
+    return np.float32(np.einsum("nk,nkd->nd", rng.dirichlet(np.ones(mixed), count), slopes))

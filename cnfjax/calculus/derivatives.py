@@ -13,6 +13,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
 
 from cnfjax.calculus.linear import MAX_DENSE, conjugate_gradients
@@ -56,9 +57,13 @@ def _implicit(problem: Problem, found: Found, is_finite: Array) -> tuple[Array, 
         bend = jnp.where(by_step > 0, size.clip(by_step / 30, by_step), size)
     ridge = eps * slopes * (slopes / bend) + tiny(size)
 
-    stiffer, softer = jnp.hsplit(resolution(size) * size / (eps**0.4 * bend), 2)
-    stiffness = jnp.hstack([stiffer, softer / 2])
-
+    # A slight kink keeps more of its curvature, so that it too outweighs what is smooth.
+    probes = np.random.default_rng(0).standard_normal((len(start), 4, 1)) / len(start) ** 0.5
+    probes = probes.astype(start.dtype) * jnp.where(slopes > 0, bend / slopes, 0)[:, None]
+    kinks = lax.stop_gradient(problem.function).curvatures(centre, temperatures, probes)
+    halves = np.repeat(np.array([[1, 0.5]], start.dtype), size.size // 2, axis=1)
+    least = resolution(size) * size / (eps**0.4 * bend)
+    stiffness = [halves * jnp.fmax(jnp.fmin(bend / (eps**0.4 * abs(k)), 1), least) for k in kinks]
     diagonal = jnp.where(diagonal > 0, diagonal, ridge)
 
     def objective(x: Array) -> Array:
@@ -76,7 +81,7 @@ def _smoothed(
     problem: Problem,
     x: Array,
     temperatures: list[Array],
-    stiffness: Array,
+    stiffness: list[Array],
     centre: Array,
     shift: Array,
     sides: Array,

@@ -113,7 +113,7 @@ class Function(NamedTuple):
         return self.core.evaluate(inputs.T)[None]
 
     def smoothed(
-        self, x: Array, temperatures: Sequence[Array], stiffness: Array | None = None
+        self, x: Array, temperatures: Sequence[Array], stiffness: Sequence[Array] | None = None
     ) -> tuple[Array, list[Units]]:
         """The value, where no unit is colder than `temperatures`, and the units.
 
@@ -128,7 +128,8 @@ class Function(NamedTuple):
             if stiffness is None:
                 found.append(stage.kind.at(runs, t))
                 return found[-1].values
-            factors = jnp.where(is_raised & stage.kind.is_at_kink(runs, t), stiffness, 1)
+            is_kink = is_raised & stage.kind.is_at_kink(runs, t)
+            factors = jnp.where(is_kink, stiffness[stage.number], 1)
             values = stage.kind.at(_scale_derivative(runs, factors[:, None]), t).values
             return _scale_derivative(values, 1 / factors)
 
@@ -198,6 +199,20 @@ class Function(NamedTuple):
 
         shape = jnp.broadcast_shapes(steps.shape, self.run(forward, steps, constants=False).shape)
         return jax.vjp(all_runs, jnp.zeros(shape, steps.dtype))[1](changes)[0]
+
+    def curvatures(self, x: Array, temperatures: Sequence[Array], steps: Array) -> list[Array]:
+        """Each unit's part of the second derivative along `steps`, averaged over those."""
+        stages = self.smoothed(x, temperatures)[1]
+        weights, found = self.gradient([units.slopes for units in stages], x)[1], []
+
+        def rule(stage: Stage) -> Array:
+            units, runs = stages[stage.number], stage.runs
+            change = units.curvature(runs, jnp.zeros_like(units.t))
+            found.append(weights[stage.number] * (change * runs).sum(1).mean(1))
+            return weighted_sums(units.slopes, runs)
+
+        self.run(rule, steps, constants=False)
+        return found
 
     def recession(self, direction: Array, sizes: Array) -> Array:
         """The slope far along a direction. Its entries have rounding errors of these `sizes`."""
