@@ -112,9 +112,10 @@ def test_the_benchmark_runs(tmp_path, monkeypatch):
     monkeypatch.setattr(jax, "clear_caches", lambda: None)  # other tests need theirs
     benchmark.main(["--small", "--output", str(tmp_path / "gpu.jsonl")])
     lines = (tmp_path / "gpu.jsonl").read_text().splitlines()
-    checks, kernel, reconstruction, networks, fitting = map(json.loads, lines)
+    checks, kernel, reconstruction, networks, fitting, calculus = map(json.loads, lines)
     assert checks["tied rows, all right"] > 100
     assert kernel["device"] == jax.devices()[0].device_kind
     assert reconstruction["largest error on the samples"] < 1e-5
     assert networks["largest Jensen gap / value"] < 1e-5
     assert 0 < fitting["error"] < 10
+    assert calculus["share converged"] == 1
