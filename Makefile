@@ -22,7 +22,7 @@ lint: $(VENV)/.lint
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
-benchmarks: $(VENV)/.benchmarks $(VENV)/.prices build/klax/.installed
+benchmarks: $(VENV)/.benchmarks $(VENV)/.prices build/klax/.installed build/lpcf/.installed
 	$(BIN)/python -m benchmarks.dense
 	$(BIN)/python -m benchmarks.pruning
 	$(BIN)/python -m benchmarks.reconstruction
@@ -35,12 +35,13 @@ benchmarks: $(VENV)/.benchmarks $(VENV)/.prices build/klax/.installed
 	$(BIN)/python -m benchmarks.smooth
 	$(BIN)/python -m benchmarks.calculus
 	$(BIN)/python -m benchmarks.fitting --klax build/klax/bin/python
+	$(BIN)/python -m benchmarks.context --lpcf build/lpcf/bin/python
 	$(BIN)/python -m benchmarks.scaling
 
-# klax needs Python 3.12 or later, and gets its own choice of JAX.
-build/klax/.installed:
-	$(PYTHON) -m venv build/klax
-	build/klax/bin/python -m pip install -q klax
+# Each peer gets its own choice of JAX. klax needs Python 3.12 or later, and lpcf 3.12 or earlier.
+build/%/.installed:
+	$(PYTHON) -m venv build/$*
+	build/$*/bin/python -m pip install -q $*
 	touch $@
 
 # Needs Linux, a CUDA toolkit in CUDA_HOME, and 1 GB for each JAX with its CUDA compiler; no GPU.

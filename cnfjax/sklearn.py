@@ -1,7 +1,8 @@
 """The drivers as a scikit-learn estimator. This needs the extra `cnfjax[sklearn]`."""
 
 import dataclasses
-from collections.abc import Callable
+import numbers
+from collections.abc import Callable, Sequence
 from typing import Any, Literal, Self
 
 import jax
@@ -43,6 +44,8 @@ class ConvexRegressor(RegressorMixin, BaseEstimator):
         slope_bounds: `(low, high)` for the partial derivatives.
         concave: Fit a concave function.
         ridge: That of `regress`. The other drivers take only 0.
+        context: For `"fit"`: the columns, by index or by name, in which the function need not be
+            convex. `space`, `monotone` and `slope_bounds` are about the other columns.
         options: Any further arguments of the driver, such as `{"loss": "huber"}`.
         random_state: For `"fit"`. With `None` it has its fixed default key.
 
@@ -62,6 +65,7 @@ class ConvexRegressor(RegressorMixin, BaseEstimator):
         slope_bounds: SlopeBounds | None = None,
         concave: bool = False,
         ridge: float = 0.0,
+        context: Sequence[int | str] | None = None,
         options: dict[str, Any] | None = None,
         random_state: int | np.random.RandomState | None = None,
     ) -> None:
@@ -73,6 +77,7 @@ class ConvexRegressor(RegressorMixin, BaseEstimator):
         self.slope_bounds = slope_bounds
         self.concave = concave
         self.ridge = ridge
+        self.context = context
         self.options = options
         self.random_state = random_state
 
@@ -82,15 +87,17 @@ class ConvexRegressor(RegressorMixin, BaseEstimator):
             raise ValueError(f"method must be one of {list(_DRIVERS)}, not {self.method!r}.")
         if self.ridge and self.method != "regress":
             raise ValueError(f'ridge is for method="regress", not for {self.method!r}.')
+        if self.context is not None and self.method != "fit":
+            raise ValueError(f'context is for method="fit", not for {self.method!r}.')
         checked, values = validate_data(self, X, y, dtype="numeric", y_numeric=True)
         # A frame goes on as it is, since the driver reads its names and each column's type.
-        x: Any = checked if column_names(X) is None else X
+        x, context = self._split(checked if column_names(X) is None else X)
         shared = "space", "alpha", "lipschitz", "monotone", "slope_bounds", "concave"
         options = {name: getattr(self, name) for name in shared} | {"progress": False}
         if self.method == "regress":
             options |= {"weights": sample_weight, "ridge": self.ridge}
         elif self.method == "fit":
-            options |= {"weights": sample_weight, "key": self._key()}
+            options |= {"weights": sample_weight, "key": self._key(), "context": context}
         elif sample_weight is not None:
             is_used = read_weights(sample_weight, len(x)) > 0
             x = x.filter(is_used) if hasattr(type(x), "schema") else x[is_used]
@@ -107,12 +114,31 @@ class ConvexRegressor(RegressorMixin, BaseEstimator):
         """The model's values. Columns with names must come in the order that they had in `fit`."""
         check_is_fitted(self)
         checked = validate_data(self, X, dtype="numeric", reset=False)
-        x = checked if column_names(X) is None else in_column_order("X", X, self.model_.columns)
+        x, context = self._split(checked if column_names(X) is None else X)
+        x = in_column_order("X", x, self.model_.columns)
+        contexts = None if context is None else real_array("X", context)
         origin = np.asarray(self.model_.origin)
         model = dataclasses.replace(self.model_, origin=0 * origin)
         with jax.enable_x64(True):
             steps = difference("X", x, origin.ravel())
-            return HostKernel("auto", tracker(False)).values(model, steps)
+            return HostKernel("auto", tracker(False)).values(model, steps, contexts=contexts)
+
+    def _split(self, table: Any) -> tuple[Any, Any]:
+        """The columns in which it is convex, and those of the context."""
+        chosen = np.ravel(np.array([] if self.context is None else self.context, object))
+        if not len(chosen):
+            return table, None
+        count, names = self.n_features_in_, list(getattr(self, "feature_names_in_", ()))
+        indices = [names.index(entry) if entry in names else entry for entry in chosen]
+        for index in indices:
+            is_integer = isinstance(index, numbers.Integral) and not isinstance(index, bool)
+            if not (is_integer and -count <= index < count):
+                raise ValueError(f"context has {index!r}, which is no column of X.")
+        context = sorted({int(index) % count for index in indices})
+        if not (others := [index for index in range(count) if index not in context]):
+            raise ValueError("context takes every column of X. Leave at least one to be convex in.")
+        table = getattr(table, "iloc", table)
+        return table[:, others], table[:, context]
 
     def _key(self) -> jax.Array | None:
         if self.random_state is None:

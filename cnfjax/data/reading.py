@@ -21,9 +21,12 @@ class Given(NamedTuple):
     slopes: Numbers | None
     weights: Floats
     space: Space
+    context: Numbers | None = None
 
 
-def read_given(x: Any, y: Any, gradients: Any, weights: Any, space: Any) -> Given:
+def read_given(
+    x: Any, y: Any, gradients: Any, weights: Any, space: Any, context: Any = None
+) -> Given:
     x, y = read_numbers("x", x), read_numbers("y", y)
     shape, count = x.nearest.shape[1:], _row_count(x.nearest, y.nearest)
     space = read_space(space, shape, "x", x.columns)
@@ -34,7 +37,14 @@ def read_given(x: Any, y: Any, gradients: Any, weights: Any, space: Any) -> Give
             raise ValueError(
                 f"gradients has {len(gradients.nearest)} rows and x {count}; they must match."
             )
-    return Given(x, y, gradients, weights, space)
+    if context is not None:
+        context = read_numbers("context", context)
+        if context.nearest.shape[:1] != (count,) or not context.nearest.size:
+            raise ValueError(
+                f"context is shaped {context.nearest.shape}, but it needs a row of numbers for "
+                f"each of the {count} samples."
+            )
+    return Given(x, y, gradients, weights, space, context)
 
 
 def read_samples(
@@ -56,7 +66,8 @@ def samples_of(given: Given, concave: bool, dtype: np.dtype, exact: bool = False
     parts = [part for part in given[:3] if part is not None]
     shape, weights, space = given.x.nearest.shape, given.weights, given.space
     used = np.flatnonzero(weights)
-    firsts, places = distinct_rows(np.hstack([part.take(used).keys for part in parts]))
+    keyed = [given.x, *([given.context] if given.context else []), *parts[1:]]
+    firsts, places = distinct_rows(np.hstack([part.take(used).keys for part in keyed]))
     x, y, *slopes = (part.take(used[firsts]) for part in parts)
     check_resolution("x", x.nearest, dtype)
     check_resolution("y", y.nearest, dtype)
@@ -81,6 +92,7 @@ def samples_of(given: Given, concave: bool, dtype: np.dtype, exact: bool = False
         space=space,
         value_step=float(y.steps(offset)[0]),
         gradient_step=slopes[0].steps(0 * origin) if slopes else 0 * origin,
+        context=given.context and given.context.take(used[firsts]),
     )
 
 

@@ -12,7 +12,7 @@ from cnfjax.data.dependence import DependenceTest
 from cnfjax.data.numbers import Numbers
 from cnfjax.data.whitening import Whitening, whiten
 from cnfjax.host.kernel import HostKernel
-from cnfjax.models import Core, Functional
+from cnfjax.models import Functional, Model
 from cnfjax.models.frame import Frame
 from cnfjax.numerics import rounded_basis
 from cnfjax.precision import DOUBLE, SINGLE
@@ -45,6 +45,7 @@ class Samples:
         point_size: A bound on the terms that make each coordinate.
         residual: How far the points were moved, at most, to put them in a subspace.
         confinement: Orthonormal rows, if slopes are to be projected on that subspace too.
+        context: Its rows as they were given, if it was.
     """
 
     x: Numbers
@@ -67,6 +68,7 @@ class Samples:
     residual: float = 0.0
     confinement: Floats | None = None
     given_whitening: Whitening | None = None
+    context: Numbers | None = None
 
     @property
     def elements(self) -> Floats:
@@ -122,7 +124,7 @@ class Samples:
             slopes if self.confinement is None else slopes @ self.confinement.T @ self.confinement
         )
 
-    def model(self, core: Core) -> Functional:
+    def model(self, core: Model) -> Functional:
         """The user's function, from a core that is fitted to the points and values."""
         core, origin, offset = jax.tree.map(
             lambda leaf: jax.device_put(np.asarray(leaf, self.dtype)),
@@ -134,7 +136,8 @@ class Samples:
 
     def residuals(self, model: Functional, kernel: HostKernel) -> Floats:
         """`values` less those of the model, which is evaluated as a user would."""
-        predicted = kernel.values(model, self.elements, self.x.remainders)
+        contexts = self.context and self.context.nearest
+        predicted = kernel.values(model, self.elements, self.x.remainders, contexts)
         return self.values - self.sign * (predicted - self.offset)
 
     @property
@@ -188,7 +191,7 @@ class Samples:
         return float(np.finfo(self.dtype).eps * size)
 
     def starts_of_distinct_points(self) -> Indices:
-        return _run_starts(self.x.keys)
+        return run_starts(self.x.keys)
 
     def at_each_point(self, function: Callable[[Floats], Floats]) -> Floats:
         """A function of the points that gives equal points equal results, which BLAS need not."""
@@ -199,11 +202,11 @@ class Samples:
 def distinct_rows(table: Floats) -> tuple[Indices, Indices]:
     """The first index of each distinct row, in lexicographic order, and each row's place there."""
     order = np.lexsort(table.T[::-1])  # several times faster than np.unique along an axis
-    starts = _run_starts(table[order])
+    starts = run_starts(table[order])
     places = np.empty_like(order)
     places[order] = np.repeat(np.arange(len(starts)), np.diff(starts, append=len(table)))
     return order[starts], places
 
 
-def _run_starts(table: Floats) -> Indices:
+def run_starts(table: np.ndarray) -> Indices:
     return np.flatnonzero(np.append(True, (table[1:] != table[:-1]).any(1)))

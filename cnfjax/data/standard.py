@@ -1,6 +1,6 @@
 """Samples in the coordinates that networks train in: the principal axes of the scaled columns."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -9,6 +9,7 @@ from cnfjax.data.box import extend_for_box
 from cnfjax.data.constraints import SlopeConstraints
 from cnfjax.data.samples import Samples
 from cnfjax.notices import warn
+from cnfjax.precision import check_resolution
 
 _MAX_AXES = 512
 
@@ -23,6 +24,7 @@ class Standard(NamedTuple):
         encoder: Shaped (d, rank). `slope @ encoder.T` is the shortest user's slope with its effect.
         decoder: `points @ decoder` gives `samples.points` back.
         y_scale: Zero if the samples show nothing but a constant.
+        context_origin, context_factors: These scale a context, if the samples have one.
     """
 
     points: Floats
@@ -31,6 +33,13 @@ class Standard(NamedTuple):
     encoder: Floats
     decoder: Floats
     y_scale: float
+    context_origin: Any = None
+    context_factors: Any = None
+
+    def contexts(self, samples: Samples) -> Floats | None:
+        if samples.context is None:
+            return None
+        return samples.context.minus(self.context_origin) * self.context_factors
 
     def at(self, samples: Samples) -> "Standard":
         """Other samples in these coordinates."""
@@ -82,4 +91,15 @@ def standardise(samples: Samples, shape: SlopeConstraints) -> Standard:
         y_scale = max(y_scale, float(np.abs(shape.least_norm_slope) @ np.abs(decoder).max(0)))
     values = samples.values / y_scale if y_scale else np.zeros(count)
     gradients = None if gradients is None else gradients / (y_scale or 1)
-    return Standard(points, values, gradients, encoder, decoder, y_scale)
+    return Standard(points, values, gradients, encoder, decoder, y_scale, *_context_units(samples))
+
+
+def _context_units(samples: Samples) -> tuple[Floats, ...]:
+    """A column that never varies gets a factor of zero."""
+    if (context := samples.context) is None:
+        return ()
+    check_resolution("context", context.nearest, samples.dtype)
+    origin = context.centre(samples.dtype, exact=False)
+    steps = context.minus(origin)
+    spreads = (steps - steps[0]).std(0)
+    return origin, 1 / np.where(spreads > 4 * context.steps(origin), spreads, np.inf)

@@ -9,7 +9,7 @@ import numpy as np
 from cnfjax.arrays import Floats, Indices
 from cnfjax.data.numbers import Numbers
 from cnfjax.data.reading import Given, samples_of
-from cnfjax.data.samples import Samples
+from cnfjax.data.samples import Samples, run_starts
 
 _MAX_WHOLE = 2**18
 _SUMMARY_ROWS = 2**16
@@ -23,7 +23,7 @@ class Table(NamedTuple):
         summary: All of them; or some, with the least and the greatest of each column.
         given: `None` if the summary has all.
         rows, weights: As in `Samples`.
-        starts: The first sample at each distinct point.
+        starts: The first sample at each distinct point, with its context if there is one.
     """
 
     summary: Samples
@@ -37,10 +37,10 @@ class Table(NamedTuple):
         used = np.flatnonzero(given.weights)
         if whole or len(used) <= _MAX_WHOLE:
             samples = samples_of(given, concave, dtype)
-            starts = samples.starts_of_distinct_points()
+            starts = run_starts(np.hstack([n.keys for n in (samples.x, samples.context) if n]))
             return cls(samples, None, samples.rows, samples.weights, starts)
         # Sorting by hashes is many times faster than by the numbers, and copies none of them.
-        points = _hashes([given.x], used)
+        points = _hashes([given.x, *([given.context] if given.context else [])], used)
         rest = _hashes([given.y, *([given.slopes] if given.slopes else [])], used)
         order = np.lexsort((rest, points))
         used, is_new_point = used[order], np.append(True, np.diff(points[order]) != 0)
@@ -48,7 +48,8 @@ class Table(NamedTuple):
         rows, weights = used[firsts], np.add.reduceat(given.weights[used], firsts)
 
         chosen = np.zeros(len(given.weights))
-        columns = (column[rows] for part in (given.x, given.y) for column in _columns(part.nearest))
+        parts = filter(None, (given.x, given.y, given.context))
+        columns = (column[rows] for part in parts for column in _columns(part.nearest))
         extremes = [index for column in columns for index in (column.argmin(), column.argmax())]
         places = np.r_[extremes, : len(rows) : -(-len(rows) // _SUMMARY_ROWS)]
         chosen[rows[places]] = weights[places]
@@ -79,6 +80,7 @@ class Table(NamedTuple):
                 weights=self.weights[start : start + size],
                 residual=residual,
                 given_whitening=summary.whitening,
+                context=given.context and given.context.take(rows),
             )
 
 

@@ -47,7 +47,13 @@ class HostKernel(NamedTuple):
             planes = self._search(x, slopes, intercepts, stage)
         return np.einsum("nd,nd->n", x, slopes[planes]) + intercepts[planes], planes
 
-    def values(self, model: Model, x: Floats, remainders: Floats | float = 0.0) -> Floats:
+    def values(
+        self,
+        model: Model,
+        x: Floats,
+        remainders: Floats | float = 0.0,
+        contexts: Floats | None = None,
+    ) -> Floats:
         """The model at the flat points `x + remainders`, in its own precision."""
         x = x.reshape(len(x), -1)
         if isinstance(model, Functional):
@@ -60,7 +66,13 @@ class HostKernel(NamedTuple):
             model = model if origin is None else dataclasses.replace(model, origin=0 * origin)
         evaluate = partial(apply, model, implementation=self.implementation, mesh=self.mesh)
         elements = x.reshape(len(x), *model.element_shape)
-        return self._in_parts(evaluate, elements, "measuring errors").astype(np.float64)
+        if contexts is not None and (frame := model.context_frame) is not None:
+            contexts = contexts.reshape(len(x), *frame.element_shape)
+
+        def at_rows(rows: Indices) -> jax.Array:
+            return evaluate(elements[rows], context=None if contexts is None else contexts[rows])
+
+        return self._in_parts(at_rows, np.arange(len(x)), "measuring errors").astype(np.float64)
 
     def _values_of_planes(self, model: Functional, core: MaxAffine, centred: Floats) -> np.ndarray:
         """The steps of `apply`, which would compile for each number of planes."""
@@ -88,7 +100,7 @@ class HostKernel(NamedTuple):
             return self._in_parts(search, x, stage).astype(np.intp)
 
     def _in_parts(
-        self, function: Callable[[Floats], jax.Array], x: Floats, stage: str
+        self, function: Callable[[Any], jax.Array], x: np.ndarray, stage: str
     ) -> np.ndarray:
         calls = max(1, -(-len(x) // _ROWS_PER_CALL))
         # Equal parts, filled up by wrapping around, compile once.

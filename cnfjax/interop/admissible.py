@@ -8,7 +8,7 @@ import equinox as eqx
 import jax
 import numpy as np
 
-from cnfjax.models import Model, apply
+from cnfjax.models import Model
 from cnfjax.models.constraints import Constraint
 from cnfjax.models.expansion import Expansion
 
@@ -45,12 +45,20 @@ def _first(tree: Any, stacked: int) -> Any:
 def _check_shapes(tree: Any) -> None:
     if isinstance(tree, Model):
         element, columns = tree.element_shape, tree.frame.columns
-        jax.eval_shape(apply, tree, np.zeros(element, np.float32))
+        context = None
+        if (frame := tree.context_frame) is not None:
+            _check_names(frame.element_shape, frame.columns)
+            context = np.zeros(frame.element_shape, np.float32)
+        jax.eval_shape(type(tree).__call__, tree, np.zeros(element, np.float32), context)
     elif isinstance(tree, Expansion):
         element, columns = tree.centers.shape[1:], tree.columns
         jax.eval_shape(lambda f: f(f.centers[0]), tree)
     else:
         return
+    _check_names(element, columns)
+
+
+def _check_names(element: tuple[int, ...], columns: Any) -> None:
     if columns is not None and list(map(type, columns)) != [str] * np.prod(element, dtype=int):
         raise ValueError(f"columns must have a name for each entry of an input shaped {element}")
 

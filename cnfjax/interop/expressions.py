@@ -1,11 +1,14 @@
 """A model as cuts, or as a CVXPY expression."""
 
-from typing import TYPE_CHECKING
+import math
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from cnfjax.arrays import Floats
-from cnfjax.interop.program import Program, product
+from cnfjax.interop.parameters import following
+from cnfjax.interop.program import Affine, Program, product, split_in_entries
+from cnfjax.interop.stages import Stage
 from cnfjax.models import Model
 from cnfjax.models.base import require_model
 from cnfjax.models.frame import Frame
@@ -45,7 +48,7 @@ def planes(model: Model) -> tuple[Floats, Floats]:
     return frame.sign * slopes.reshape(-1, *frame.element_shape), frame.from_core(intercepts)
 
 
-def to_cvxpy(model: Model, variable: "cvxpy.Expression") -> "cvxpy.Expression":
+def to_cvxpy(model: Model, variable: "cvxpy.Expression", context: Any = None) -> "cvxpy.Expression":
     """The model as a scalar expression that follows CVXPY's rules: convex, or concave if it is.
 
     A maximum of planes or a CNF gives a linear program. The smooth terms of `fit` take exponential
@@ -54,30 +57,41 @@ def to_cvxpy(model: Model, variable: "cvxpy.Expression") -> "cvxpy.Expression":
     Args:
         model: Any model or raw parameters.
         variable: A variable or an affine expression, shaped like an input or flattened by rows.
+        context: For a partly convex model: numbers, or a `cvxpy.Parameter`. With a parameter the
+            expression is DPP, so a problem compiles once, if `variable` holds no parameter itself.
     """
     import cvxpy as cp
 
     require_model(model)
-    frame, core = split_on_host(model)
     if not (isinstance(variable, cp.Expression) and variable.is_affine()):
         raise ValueError(
             f"variable must be a CVXPY variable or affine expression, not {variable!r}."
         )
-    if variable.shape not in (model.element_shape, (frame.size,)) and not (
-        variable.size == frame.size == 1
-    ):
+    size = math.prod(model.element_shape)
+    if variable.shape not in (model.element_shape, (size,)) and not variable.size == size == 1:
         raise ValueError(
             f"variable is shaped {variable.shape}, but the model takes {model.element_shape}."
         )
-    x = cp.vec(variable, order="C") - frame.origin.ravel()
-    if frame.basis is None:
-        core = core.precompose(frame.map_from(frame.in_entries()))
-    else:
-        x = frame.space.to_partials(frame.basis) @ x
-    program, parts = Program.of(core), [x]
-    for stage in program.stages:
-        flat = product(stage.matrix, parts) + stage.constants
-        sizes = np.abs(stage.constants.reshape(stage.runs, -1).max(1))
-        heights = cp.reshape(flat, (stage.runs, -1), order="C")
-        parts.append(stage.expression(heights, stage.temperatures, sizes))
-    return frame.from_core((product(program.output.matrix, parts) + program.output.constants)[0])
+    moving = None
+    if isinstance(context, cp.Expression):
+        if context.variables():
+            raise ValueError("context must be a CVXPY parameter: the model is not convex in it.")
+        moving, context = following(model, context), np.zeros(context.shape)
+    frame, core = split_in_entries(model if context is None else model.at(context))
+    program, x = Program.of(core), cp.vec(variable, order="C") - frame.origin.ravel()
+    parts = [x if frame.basis is None else frame.space.to_partials(frame.basis) @ x]
+
+    def affine(part: Stage | Affine, index: int) -> Any:
+        first, constants = (None, part.constants) if moving is None else moving[index][:2]
+        return product(part.matrix, parts, first) + constants
+
+    for index, stage in enumerate(program.stages):
+        heights = cp.reshape(affine(stage, index), (stage.runs, -1), order="C")
+        sizes, temperatures = (
+            abs(stage.constants.reshape(stage.runs, -1).max(1)),
+            stage.temperatures,
+        )
+        if moving is not None and not stage.is_maximum:
+            temperatures = moving[index][2][:: heights.shape[1]]
+        parts.append(stage.expression(heights, temperatures, sizes))
+    return frame.from_core(affine(program.output, -1)[0])

@@ -9,7 +9,9 @@ from scipy import sparse
 
 from cnfjax.arrays import Floats
 from cnfjax.interop.stages import Maxima, Norms, Squares, Stage
-from cnfjax.models import Core, partitions
+from cnfjax.models import Core, Model, partitions
+from cnfjax.models.frame import Frame
+from cnfjax.models.on_host import split_on_host
 from cnfjax.models.ops import Ops
 from cnfjax.models.partitions import Groups
 
@@ -43,6 +45,14 @@ class Program(NamedTuple):
         return Program(stages, self.output._replace(constants=np.zeros(1)))
 
 
+def split_in_entries(model: Model) -> tuple[Frame, Core]:
+    """On the host. The core takes `x - origin`, in the frame's basis if there is one."""
+    frame, core = split_on_host(model)
+    if frame.basis is None and not frame.keeps_entries:
+        core = core.precompose(frame.map_from(frame.in_entries()))
+    return frame, core
+
+
 def variables(stages: list[Stage], x: Floats) -> Floats:
     for stage in stages:
         x = np.append(x, stage.values(stage.heights(x)))
@@ -53,12 +63,15 @@ def padded(matrix: Any, width: int) -> Any:
     return sparse.csr_array((matrix.data, matrix.indices, matrix.indptr), (matrix.shape[0], width))
 
 
-def product(matrix: Any, parts: list[Any]) -> Any:
-    """`matrix @ concatenate(parts)` in CVXPY, which would expand a part again for each mention."""
+def product(matrix: Any, parts: list[Any], first: Any = None) -> Any:
+    """`matrix @ concatenate(parts)` in CVXPY, which would expand a part again for each mention.
+
+    `first` replaces the columns of the first part.
+    """
     ends = np.cumsum([part.size for part in parts])
     blocks = [matrix[:, end - part.size : end] for part, end in zip(parts, ends, strict=True)]
     later = (block @ part for block, part in zip(blocks[1:], parts[1:], strict=True) if block.nnz)
-    return functools.reduce(operator.add, later, blocks[0] @ parts[0])
+    return functools.reduce(operator.add, later, (blocks[0] if first is None else first) @ parts[0])
 
 
 class _Builder(Ops[Affine]):

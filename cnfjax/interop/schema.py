@@ -9,6 +9,7 @@ import numpy as np
 from cnfjax import spaces
 from cnfjax.models import CNF, Functional, Layer, MaxAffine, Params
 from cnfjax.models.architectures.base import Direct, Unconstrained
+from cnfjax.models.architectures.contextual import Contextual
 from cnfjax.models.architectures.shaped import Shaped
 from cnfjax.models.architectures.smooth import Smooth
 from cnfjax.models.cores.logsumexp import LogSumExp
@@ -19,6 +20,8 @@ from cnfjax.models.cores.smooth_norm import SmoothNorm
 from cnfjax.models.cores.sum import Sum
 from cnfjax.models.expansion import Expansion
 from cnfjax.models.params import Units
+from cnfjax.models.partly_convex import PartlyConvex
+from cnfjax.models.retraction import Box, Limits
 from cnfjax.spaces import kernels
 
 VERSION = 2
@@ -54,6 +57,10 @@ KINDS: dict[str, type] = {name: kind for name, (kind, _) in _VERSION_1.items()} 
     "Direct": Direct,
     "Smooth": Smooth,
     "Shaped": Shaped,
+    "Contextual": Contextual,
+    "PartlyConvex": PartlyConvex,
+    "Limits": Limits,
+    "Box": Box,
 }
 
 

@@ -20,6 +20,11 @@ from cnfjax.spaces.base import batch_shape
 if TYPE_CHECKING:
     from cnfjax.models.core import Core
 
+NEEDS_CONTEXT = (
+    "model takes a context. Call `model(x, context)`, or pass on `model.at(context)`, which is an "
+    "ordinary model."
+)
+
 
 class Model(eqx.Module):
     """The base class of every model and of raw parameters: a pytree that is called on elements.
@@ -49,8 +54,26 @@ class Model(eqx.Module):
         """With admissible arrays in place of any raw parameters."""
         return self
 
-    def __call__(self, x: ArrayLike) -> Array:
-        return apply(self, x)
+    @property
+    def context_frame(self) -> Frame | None:
+        """The shape, origin and names of a context, if it takes one."""
+        return None
+
+    def given(self, context: Array) -> "Model":
+        """`at`, for a flat context less its origin, in the form that is quickest under `vmap`."""
+        raise NotImplementedError
+
+    def at(self, context: ArrayLike) -> "Model":
+        """A partly convex model at one context: an ordinary model, with the stated shape.
+
+        It is pure, so `vmap` over contexts and `grad` in the context work.
+        """
+        from cnfjax.models.context import at  # which imports the cores
+
+        return at(self, context)
+
+    def __call__(self, x: ArrayLike, context: ArrayLike | None = None) -> Array:
+        return apply(self, x, context=context)
 
     # Without this, NumPy would take a model for an entry of an array.
     __array_ufunc__ = None
@@ -93,7 +116,12 @@ def split(model: Model) -> tuple[Frame, "Core"]:
 
 
 def apply(
-    model: Model, x: ArrayLike, *, implementation: Implementation = "auto", mesh: Mesh | None = None
+    model: Model,
+    x: ArrayLike,
+    *,
+    context: ArrayLike | None = None,
+    implementation: Implementation = "auto",
+    mesh: Mesh | None = None,
 ) -> Array:
     """Evaluate a model or raw parameters; `model(x)` is the same.
 
@@ -101,6 +129,7 @@ def apply(
         model: Any model, or what `init` or `to_params` returned.
         x: Shaped `(..., *model.element_shape)`. A data frame is read by the names of its columns,
             if the model has them.
+        context: For a partly convex model: one context, or one for each element.
         implementation: For a maximum of planes; see `max_affine`.
         mesh: Devices to share the work. A maximum of planes is split as in `max_affine`; any other
             model is copied to each device, and the rows are split.
@@ -118,7 +147,12 @@ def apply(
     if centre is None and frame.origin is not None:
         # Zeros, and not None, so that one compiled program serves every kind of input.
         centre = np.zeros(frame.origin.shape, frame.origin.dtype)
-    return _apply(model, points, centre, implementation, sharded.read_mesh(mesh, (model, points)))
+    mesh = sharded.read_mesh(mesh, (model, points))
+    if context is None:
+        return _apply(model, points, centre, implementation, mesh)
+    from cnfjax.models.context import apply_given, read_context
+
+    return apply_given(model, points, centre, read_context(model, context), mesh)
 
 
 def require_model(model: object, name: str = "model") -> None:

@@ -111,6 +111,13 @@ class Functional(Model):
         is_plain = self.basis is None and isinstance(read_space(self.space, shape), Euclidean)
         return is_plain and self.core.element_shape == shape
 
+    @property
+    def context_frame(self) -> Frame | None:
+        return self.core.context_frame
+
+    def given(self, context: Array) -> Model:
+        return dataclasses.replace(self, core=self.core.given(context))
+
     def constrained(self) -> Model:
         return dataclasses.replace(self, core=self.core.constrained())
 

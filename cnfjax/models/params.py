@@ -6,6 +6,7 @@ import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax import Array
 
 from cnfjax.models.affine_map import AffineMap
 from cnfjax.models.architectures.base import Direct, Parameterisation, Unconstrained
@@ -80,6 +81,14 @@ class Params(Model):
             return core
         factors = np.array([[1 / scale for scale in units.scales]], self._dtype)
         return core.precompose(AffineMap(lambda slopes: slopes * factors, scale=units.gain))
+
+    @property
+    def context_frame(self) -> Frame | None:
+        size = self.architecture.context_size
+        return Frame.identity((size,)) if size else None
+
+    def given(self, context: Array) -> Core:
+        return self.architecture.build_at(self.unconstrained, context)
 
     @property
     def _dtype(self) -> np.dtype:

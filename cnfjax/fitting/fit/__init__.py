@@ -25,6 +25,7 @@ from cnfjax.data.diagnostics import (
 )
 from cnfjax.data.numbers import read_numbers
 from cnfjax.data.reading import read_given
+from cnfjax.data.samples import distinct_rows
 from cnfjax.data.standard import standardise
 from cnfjax.data.subspace import restrict_to_subspace, subspace_summary
 from cnfjax.data.table import Table
@@ -32,13 +33,14 @@ from cnfjax.fitting.fit.budget import Budget
 from cnfjax.fitting.fit.coordinates import (
     gradient_errors,
     in_user_coordinates,
+    partly_convex_model,
     read_start,
     zero_at_mean,
 )
 from cnfjax.fitting.fit.folds import Shuffle
 from cnfjax.fitting.fit.objective import Loss, objective_of
 from cnfjax.fitting.fit.report import FitReport, History
-from cnfjax.fitting.fit.selection import Trained, Trainer
+from cnfjax.fitting.fit.selection import Trained, Trainer, average
 from cnfjax.fitting.fit.stacks import read_mesh
 from cnfjax.host.kernel import HostKernel
 from cnfjax.host.progress import tracker
@@ -52,6 +54,8 @@ Architecture = Callable[[Array, int], Params]
 
 _STRICT = functools.partial(init, widths=(48, 48), planes=128, skips=False)
 _MAX_QUADRATIC_SIZE = 4096
+# Fewer may be categories, none of which a network can do without.
+_FEW_CONTEXTS = 200
 
 
 def fit(
@@ -59,6 +63,7 @@ def fit(
     y: ArrayLike | None = None,
     *,
     key: Array | None = None,
+    context: ArrayLike | None = None,
     gradients: ArrayLike | None = None,
     gradient_weight: float = 0.1,
     weights: ArrayLike | None = None,
@@ -90,6 +95,8 @@ def fit(
         y: One value for each point. Without it the model learns from `gradients` alone, and is 0
             at the mean of `x`.
         key: A JAX random key; a fixed one by default. The same key gives the same model.
+        context: A row for each point, on which the function may depend in any way. The model is
+            then called as `model(x, context)`, and `model.at(context)` is an ordinary one.
         gradients: A gradient at each point, shaped like `x`, to be fitted too.
         gradient_weight: That of their squared error beside the values', on scaled data.
         weights: How much each row counts. Zero leaves it out.
@@ -123,6 +130,12 @@ def fit(
     """
     if sum([bool(strict), architecture is not None, start is not None]) > 1:
         raise ValueError("Pass only one of strict, architecture and start: each sets the network.")
+    is_default = not strict and architecture is None and start is None
+    for name, value in ("context", context), ("strong_convexity", strong_convexity):
+        if value is not None and not is_default:
+            raise ValueError(
+                f"{name} is for the default networks; leave out strict, architecture and start."
+            )
     if not (callable(loss) or (isinstance(loss, str) and loss == "squared")):
         raise ValueError(
             f'loss must be "squared" or a function of predicted and y, not {brief(loss)}.'
@@ -141,17 +154,13 @@ def fit(
     rng = _generator(key)
     dtype = np.dtype(jnp.result_type(float))
     # `alpha` is a promise about every sample.
-    table = Table.of(read_given(x, y, gradients, weights, space), concave, dtype, alpha is not None)
+    given = read_given(x, y, gradients, weights, space, context)
+    table = Table.of(given, concave, dtype, alpha is not None)
     samples = table.summary
     shape = read_constraints(
         samples.space, lipschitz, monotone, slope_bounds, concave, samples.x.columns
     )
     mu = read_strong_convexity(strong_convexity, shape.lipschitz is not None or shape.bounded.any())
-    if mu is not None and (strict or architecture is not None or start is not None):
-        raise ValueError(
-            "strong_convexity is for the default networks; leave out strict, "
-            "architecture and start."
-        )
     if mu and samples.origin.size > _MAX_QUADRATIC_SIZE:
         raise ValueError(
             "strong_convexity above 0 takes a square matrix, and so at most "
@@ -161,11 +170,19 @@ def fit(
     standard, track = standardise(samples, shape), tracker(progress)
     table, shuffle = table._replace(summary=samples), Shuffle.of(table.starts, table.weights, rng)
     budget = Budget.of(len(table.rows), standard.points.shape[1], steps, batch_size)
+    by_context = None
+    if given.context is not None:
+        budget = budget.with_context(steps)
+        labels = distinct_rows(given.context.take(table.rows).keys)[1]
+        by_context = Shuffle.of_groups(labels, table.weights, rng)
+        if labels.max() >= _FEW_CONTEXTS:
+            shuffle, by_context = by_context, None
     mesh = read_mesh(mesh, budget.batch_size)
     warn_if_independent(samples)
 
     user_loss, weight = loss if callable(loss) else None, gradient_weight if has_values else None
-    objective = objective_of(table, shuffle, standard, shape, user_loss, weight, mu)
+    objective_on = functools.partial(objective_of, table, standard, shape, user_loss, weight, mu)
+    objective = objective_on(shuffle)
     trainer = Trainer(standard, shuffle, objective, budget, optimizer, mesh, rng, track)
     if start is not None:
         params, change = read_start(start, samples, standard)
@@ -180,16 +197,30 @@ def fit(
     else:
         trained = trainer.ensemble(mu is not None, may_polish=steps is None and table.given is None)
 
-    model, bound = in_user_coordinates(trained.core, samples, standard, shape, mu)
+    held_out = trained.shares @ [run.best.squared_error for run in trained.runs]
+    if by_context is not None and by_context.holds_out and not trainer.interrupted:
+        trainer.shuffle, trainer.objective = by_context, objective_on(by_context)
+        held_out = np.fmax(held_out, trainer.error_on_folds(trained.runs[0]))
+
+    units = samples, standard, shape, mu
+    if given.context is None:
+        model, bound = in_user_coordinates(average(trained.networks, trained.shares), *units)
+    else:
+        model = partly_convex_model(
+            trained.networks, trained.shares, objective.columns, given.context, *units
+        )
+        bound = shape.max_norm
+    report_on = functools.partial(_report, trainer, table, trained, model, bound, held_out)
     if not has_values:
-        warn_if_gradients_fall(samples, standard)
+        if given.context is None:
+            warn_if_gradients_fall(samples, standard)
         errors = (gradient_errors(model, block) for block in table.blocks())
-        return zero_at_mean(model, table), _report(trainer, table, trained, model, bound, errors)
+        return zero_at_mean(model, table), report_on(errors)
     kernel = HostKernel("auto", track)
     residuals = samples.residuals(model, kernel)
     warn_if_wrong_curvature(samples, standard, residuals, mu)
     errors = (residuals if b is samples else b.residuals(model, kernel) for b in table.blocks())
-    report = _report(trainer, table, trained, model, bound, errors)
+    report = report_on(errors)
     # Training that was cut short misses trends under any shape.
     if report.converged and (shape.lipschitz is not None or shape.bounded.any()):
         loss_slopes = objective.loss_slopes(standard.values, residuals / (standard.y_scale or 1))
@@ -237,6 +268,7 @@ def _report(
     trained: Trained,
     model: Functional,
     bound: float,
+    held_out_square: float,
     errors: Iterable[np.ndarray],
 ) -> FitReport:
     """`errors` are those of each block of the table."""
@@ -253,9 +285,8 @@ def _report(
     least_by_then = held_out[: max(1, 3 * len(held_out) // 4)].min()
     levelled_off = len(held_out) > 3 and best.error > 0.8 * least_by_then
     is_close = best.error <= 0.02 or y_scale == 0
-    estimate = y_scale * math.sqrt(
-        trained.shares @ [run.best.squared_error for run in trained.runs]
-    )
+    estimate, frame = y_scale * math.sqrt(held_out_square), model.context_frame
+    typical = model if frame is None else model.at(frame.origin)
     squares, largest, residuals = np.array(
         [
             (np.mean(block.weights @ part**2), abs(part).max(), subspace_summary(block)["residual"])
@@ -267,7 +298,7 @@ def _report(
         max_error=float(largest.max()),
         held_out_rmse=estimate if trainer.shuffle.holds_out else math.nan,
         lipschitz=bound,
-        lipschitz_lower=float(lipschitz_lower_bound(model).value),
+        lipschitz_lower=float(lipschitz_lower_bound(typical).value),
         converged=bool(not (blew_up or trainer.interrupted) and (levelled_off or is_close)),
         history=History(steps.astype(np.intp), y_scale * training, y_scale * held_out),
         distinct_samples=len(table.rows),

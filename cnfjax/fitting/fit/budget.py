@@ -29,6 +29,7 @@ class Budget(NamedTuple):
     long_steps: int
     steps_of_one: int
     batch_size: int
+    members: int = MEMBERS
 
     @classmethod
     def of(cls, count: int, dim: int, steps: int | None, batch_size: int | None) -> "Budget":
@@ -42,3 +43,13 @@ class Budget(NamedTuple):
         members = (steps,) * 3 if steps else (usual, most, 2 * most)
         pilot = min(pilot, -(-members[1] // 2))
         return cls(min(scale, 2), pilot, scale, *members, batch_size or batch)
+
+    def with_context(self, steps: int | None) -> "Budget":
+        """The context's network takes long to learn, and each member adds to every later solve."""
+        usual, most = steps or 2 * self.steps, steps or 2 * self.long_steps
+        return self._replace(
+            pilot_steps=min(3 * self.pilot_steps // 2, most),
+            steps=usual,
+            long_steps=most,
+            members=4,
+        )

@@ -4,16 +4,18 @@ import dataclasses
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
 from cnfjax.arrays import Floats
 from cnfjax.data.constraints import SlopeConstraints
+from cnfjax.data.numbers import Numbers
 from cnfjax.data.samples import Samples
 from cnfjax.data.standard import Standard
 from cnfjax.data.table import Table
+from cnfjax.fitting.fit.limits import into_box, limits_of_model
 from cnfjax.fitting.fit.objective import Change
-from cnfjax.fitting.fit.retraction import flattened, into_box
 from cnfjax.models import AffineMap, Core, Functional, Model, Params, lipschitz_bound
 from cnfjax.models.architectures.base import Direct, Unconstrained
 from cnfjax.models.architectures.smooth import Smooth
@@ -22,6 +24,8 @@ from cnfjax.models.conversions import trainable
 from cnfjax.models.cores.quadratic import Quadratic
 from cnfjax.models.cores.sum import Sum
 from cnfjax.models.on_host import split_on_host
+from cnfjax.models.partly_convex import PartlyConvex
+from cnfjax.models.retraction import flattened
 
 _ROWS_PER_CALL = 1024
 
@@ -74,9 +78,7 @@ def in_user_coordinates(
         if (basis := samples.basis) is not None:
             core = core.precompose(AffineMap(lambda slopes: slopes @ basis))
             samples = dataclasses.replace(samples, basis=None)
-        root = strong_convexity**0.5 * (1 + float(np.finfo(samples.dtype).eps))
-        arrays: Any = root * np.eye(samples.origin.size), np.zeros(samples.origin.size)
-        core = Sum.of([core, Quadratic(*arrays)])
+        core = Sum.of([core, _stated_quadratic(samples, strong_convexity)])
     while True:
         with jax.enable_x64(True):
             core = into_box(core, shape, samples.dtype) if shape.bounded.any() else core
@@ -94,21 +96,52 @@ def in_user_coordinates(
             core = flattened(core, bound, shape.lipschitz * (1 - 1e-6), *toward)
 
 
+def partly_convex_model(
+    networks: list[Params],
+    shares: Floats,
+    axes: Array,
+    context: Numbers,
+    samples: Samples,
+    standard: Standard,
+    shape: SlopeConstraints,
+    strong_convexity: float | None,
+) -> Functional:
+    """`context` is as the user gave it."""
+    encoder, fixed = standard.encoder, None
+    if strong_convexity:
+        encoder = encoder if samples.basis is None else samples.basis.T @ encoder
+        samples = dataclasses.replace(samples, basis=None)
+        fixed = _stated_quadratic(samples, strong_convexity)
+    origin = standard.context_origin.reshape(context.nearest.shape[1:])
+    arrays: Any = shares, standard.y_scale, encoder, axes, origin, standard.context_factors
+    arrays += (limits_of_model(shape),)
+    core = PartlyConvex(tuple(networks), *arrays, fixed=fixed, columns=context.columns)
+    return samples.model(core)
+
+
+def _stated_quadratic(samples: Samples, strong_convexity: float) -> Quadratic:
+    root = strong_convexity**0.5 * (1 + float(np.finfo(samples.dtype).eps))
+    arrays: Any = root * np.eye(samples.origin.size), np.zeros(samples.origin.size)
+    return Quadratic(*arrays)
+
+
 def zero_at_mean(model: Functional, table: Table) -> Functional:
-    total = sum(block.weights @ block.centred for block in table.blocks())
-    mean = table.summary.origin + np.reshape(total / table.weights.sum(), model.element_shape)
+    step = sum(block.weights @ block.centred for block in table.blocks()) / table.weights.sum()
+    if isinstance(model.core, PartlyConvex):
+        zero = model.frame.to_core(jnp.asarray(step, table.summary.dtype)[None])[0]
+        return dataclasses.replace(model, core=dataclasses.replace(model.core, zero=zero))
+    mean = table.summary.origin + np.reshape(step, model.element_shape)
     return dataclasses.replace(model, offset=np.asarray(model.offset) - model(mean))
 
 
 def gradient_errors(model: Functional, samples: Samples) -> Floats:
     """For each sample, the errors of the model's partial derivatives."""
     centred = dataclasses.replace(model, origin=0 * np.asarray(model.origin))
-    count, shape = len(samples.rows), (_ROWS_PER_CALL, *model.element_shape)
-    parts = np.resize(samples.centred, (-(-count // _ROWS_PER_CALL), *shape))
-    found = np.concatenate([_gradients(centred, part.astype(samples.dtype)) for part in parts])
-    return samples.sign * found[:count].reshape(count, -1) - samples.partials
-
-
-@jax.jit
-def _gradients(model: Model, x: Array) -> Array:
-    return jax.grad(lambda x: model(x).sum())(x)
+    count, frame, found = len(samples.rows), model.context_frame, []
+    for rows in np.resize(np.arange(count), (-(-count // _ROWS_PER_CALL), _ROWS_PER_CALL)):
+        x = samples.centred[rows].reshape(-1, *model.element_shape).astype(samples.dtype)
+        context = None
+        if samples.context and frame:
+            context = samples.context.nearest[rows].reshape(-1, *frame.element_shape)
+        found.append(jax.grad(lambda x, c=context: centred(x, c).sum())(x))
+    return samples.sign * np.concatenate(found)[:count].reshape(count, -1) - samples.partials

@@ -8,6 +8,7 @@ import numpy as np
 from jax import Array
 
 from cnfjax.arrays import Floats, Indices
+from cnfjax.data.samples import run_starts
 
 _FOLDS = 10
 _MAX_HELD_OUT = 16_384
@@ -75,6 +76,13 @@ class Shuffle(NamedTuple):
         ends = ends[np.arange(folds + 1) * len(starts) // folds]
         length = max(2**14, min(1 << (count - 1).bit_length(), count + -count % _MAX_PADDING))
         return cls(order, ends, weights[order] / weights.max(), length)
+
+    @classmethod
+    def of_groups(cls, labels: Indices, weights: Floats, rng: np.random.Generator) -> "Shuffle":
+        """Samples with one label share a fold."""
+        order = np.argsort(labels, kind="stable")
+        shuffle = cls.of(run_starts(labels[order, None]), weights[order], rng)
+        return shuffle._replace(order=order[shuffle.order])
 
     @property
     def holds_out(self) -> bool:

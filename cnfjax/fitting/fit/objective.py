@@ -11,17 +11,19 @@ from jax import Array
 
 from cnfjax.arrays import Floats
 from cnfjax.data.constraints import SlopeConstraints
+from cnfjax.data.samples import Samples
 from cnfjax.data.standard import Standard
 from cnfjax.data.table import Table
 from cnfjax.fitting.fit.folds import Shuffle
-from cnfjax.fitting.fit.retraction import Box, flattened
-from cnfjax.models import AffineMap, Core, lipschitz_bound
+from cnfjax.fitting.fit.limits import limits_in_training
+from cnfjax.models import AffineMap, Core, Params, lipschitz_bound
 from cnfjax.models.architectures.base import Parameterisation
 from cnfjax.models.architectures.smooth import MAX_COLUMNS
 from cnfjax.models.cores.quadratic import Quadratic
 from cnfjax.models.cores.sum import Sum
 from cnfjax.models.lipschitz.bounds import quick_bound
-from cnfjax.numerics import contract, lengths
+from cnfjax.models.retraction import Limits
+from cnfjax.numerics import contract
 
 Loss = Callable[[Array, Array], Array]
 
@@ -64,10 +66,9 @@ class Change(NamedTuple):
 class Objective(eqx.Module):
     """
     Attributes:
-        points, values, gradients, weights: Standardised, shuffled and padded.
+        points, values, gradients, contexts, weights: Standardised, shuffled and padded.
         columns: The slope of each of the user's scaled columns; none if there are too many.
-        metric: `slope @ metric` has the length of the user's slope over the stated `lipschitz`.
-        box: The stated bounds on single slopes.
+        limits: The stated shape.
         bound_ratio: By how much the quick Lipschitz bound is known to exceed the tight one.
         gradient_metric: If there are no values: an error of a slope, times this, has the length
             of the root mean square error in the user's partial derivatives, over `y_scale`.
@@ -78,10 +79,10 @@ class Objective(eqx.Module):
     points: Array
     values: Array
     gradients: Array | None
+    contexts: Array | None
     weights: Array
     columns: Array
-    metric: Array | None
-    box: Box | None
+    limits: Limits
     bound_ratio: Array
     user_loss: UserLoss | None
     gradient_weight: Array
@@ -100,30 +101,16 @@ class Objective(eqx.Module):
             return architecture.build(raw, self.columns)
         return self.change(architecture.build(raw))
 
-    def bounded(self, core: Core) -> Core:
-        """The core, moved into the box and then flattened until it meets `lipschitz`."""
-        core = self._boxed(core)
-        if self.metric is None:
-            return core
-        bound = quick_bound(self._measured(core)) / self.bound_ratio
-        if self.box is None:
-            return flattened(core, bound, 1.0)
-        least_norm = self.box.least_norm
-        return flattened(
-            core, bound, 1.0, least_norm, lengths(contract("d,de->e", least_norm, self.metric))
-        )
-
-    def _boxed(self, core: Core) -> Core:
-        return core if self.box is None else self.box.around(core)
+    def network(self, architecture: Parameterisation, raw: Any) -> Core | Params:
+        """A core of the stated shape. With contexts there is one for each, so it stays raw."""
+        if self.contexts is not None:
+            return Params(raw, architecture=architecture)
+        return self.limits.around(self.built(architecture, raw), self.bound_ratio)
 
     def bound_ratio_of(self, core: Core) -> Array:
-        quick, tight = (
-            bound(self._measured(self._boxed(core))) for bound in (quick_bound, lipschitz_bound)
-        )
+        measured = self.limits.measured(self.limits.boxed(core))
+        quick, tight = quick_bound(measured), lipschitz_bound(measured)
         return jnp.where(tight > 0, quick / tight, 1)
-
-    def _measured(self, core: Core) -> Core:
-        return core.precompose(AffineMap(lambda slopes: contract("nd,de->ne", slopes, self.metric)))
 
     def loss_slopes(self, values: Floats, residuals: Floats) -> Floats:
         """How hard the loss pulls the model up at each sample, up to a common factor."""
@@ -134,9 +121,21 @@ class Objective(eqx.Module):
             slopes = jax.jit(jax.grad(lambda predicted: -loss(predicted, y).sum()))(predicted)
         return np.nan_to_num(np.asarray(slopes, np.float64), posinf=0, neginf=0)
 
-    def losses(self, core: Core, rows: Array) -> tuple[Array, Array]:
+    def losses(self, network: Any, rows: Array) -> tuple[Array, Array]:
         """Each row's loss, which is about 1 for a constant model, and its squared error."""
-        evaluate = (core if self.fixed is None else Sum.of([core, self.fixed])).evaluate
+
+        def values_of(core: Core, x: Array) -> Array:
+            return (core if self.fixed is None else Sum.of([core, self.fixed])).evaluate(x)
+
+        def one_row(x: Array, context: Array) -> Array:
+            core = network.architecture.build_at(network.unconstrained, context, self.columns)
+            return values_of(self.limits.at_context(core), x[None])[0]
+
+        def evaluate(x: Array) -> Array:
+            if self.contexts is None:
+                return values_of(network, x)
+            return jax.vmap(one_row)(x, self.contexts[rows])
+
         if self.gradients is None:
             predicted = evaluate(self.points[rows])
             misfit = jnp.zeros_like(predicted)
@@ -154,12 +153,12 @@ class Objective(eqx.Module):
 
 def objective_of(
     table: Table,
-    shuffle: Shuffle,
     standard: Standard,
     shape: SlopeConstraints,
     loss: Loss | None,
     gradient_weight: float | None,
     strong_convexity: float | None,
+    shuffle: Shuffle,
 ) -> Objective:
     """With no `gradient_weight`, only the gradients count."""
     samples = table.summary
@@ -171,7 +170,7 @@ def objective_of(
 
     columns = standard.decoder.T[np.ptp(samples.points, axis=0) > 0]
     columns = columns / np.maximum((standard.points[:4096] @ columns.T).std(0), 1e-300)[:, None]
-    metric = box = user_loss = gradient_metric = fixed = None
+    user_loss = gradient_metric = fixed = None
     if gradient_weight is None:
         encoder = (
             standard.encoder.T if samples.basis is None else standard.encoder.T @ samples.basis
@@ -183,10 +182,6 @@ def objective_of(
             np.linalg.qr(standard.decoder.T).R * (strong_convexity / (standard.y_scale or 1)) ** 0.5
         )
         fixed = Quadratic(on_device(factor), on_device(0 * factor[:, 0]))
-    if shape.bounded.any():
-        box = jax.tree.map(on_device, Box.in_standard_coordinates(shape, standard))
-    if shape.lipschitz is not None:
-        metric = on_device(np.linalg.qr(standard.encoder).R.T * standard.y_scale / shape.lipschitz)
     if loss is not None:
         units = samples.offset, samples.sign * (standard.y_scale or 1)
         unscaled = UserLoss(loss, *map(on_device, (*units, 1)))
@@ -198,15 +193,16 @@ def objective_of(
                 f"but predicting the mean adds {baseline:.3g} to it."
             )
         user_loss = UserLoss(loss, *map(on_device, (*units, baseline or 1)))
-    points, values, gradients, weights = jax.device_put(_shuffled(table, shuffle, standard, dtype))
+    arrays = jax.device_put(_shuffled(table, shuffle, standard, dtype))
+    points, values, gradients, contexts, weights = arrays
     return Objective(
         points,
         values,
         gradients,
+        contexts,
         weights,
         on_device(columns if len(columns) <= MAX_COLUMNS else columns[:0]),
-        metric,
-        box,
+        jax.tree.map(on_device, limits_in_training(shape, standard)),
         on_device(1),
         user_loss,
         on_device(gradient_weight or 0),
@@ -216,13 +212,20 @@ def objective_of(
 
 
 def _shuffled(table: Table, shuffle: Shuffle, standard: Standard, dtype: Any) -> tuple[Any, ...]:
-    """The points, values, gradients and weights of all the samples."""
+    """The points, values, gradients, contexts and weights of all the samples."""
+
+    def parts(samples: Samples) -> tuple[Any, ...]:
+        block = standard if samples is table.summary else standard.at(samples)
+        return *block[:3], standard.contexts(samples)
+
     places = np.empty_like(shuffle.order)
     places[shuffle.order] = np.arange(len(places))
-    arrays = jax.tree.map(lambda a: np.zeros((shuffle.length, *a.shape[1:]), dtype), standard[:3])
-    for block in [standard] if table.given is None else map(standard.at, table.blocks()):
+    arrays = jax.tree.map(
+        lambda a: np.zeros((shuffle.length, *a.shape[1:]), dtype), parts(table.summary)
+    )
+    for block in table.blocks():
         rows, places = np.split(places, [len(block.values)])
-        for array, part in zip(*map(jax.tree.leaves, (arrays, block[:3])), strict=True):
+        for array, part in zip(*map(jax.tree.leaves, (arrays, parts(block))), strict=True):
             array[rows] = part
     weights = np.maximum(shuffle.weights, 1e-30).astype(dtype)
     return *arrays, np.pad(weights, (0, shuffle.length - len(weights)))

@@ -35,9 +35,12 @@ class FitReport:
         max_error: The largest such error.
         held_out_rmse: An estimate of the error on new samples, noise included: that of each
             network on the rows that it did not train on. Averaging the networks usually does
-            better. NaN below five distinct points, where nothing is held out.
+            better. NaN below five distinct points, where nothing is held out. With a context, it
+            is the error at new contexts, if there are five or more.
         lipschitz: A proven bound on the model's Lipschitz constant, `lipschitz_bound(model)`.
-        lipschitz_lower: A slope that the model reaches, from `lipschitz_lower_bound`.
+            With a context, it is what the stated shape gives for all contexts, or infinity.
+        lipschitz_lower: A slope that the model reaches, from `lipschitz_lower_bound`; with a
+            context, at the mean one.
         converged: False if training blew up or was interrupted, or was still gaining fast when
             its steps ran out.
         history: That of the network with the least held-out error.

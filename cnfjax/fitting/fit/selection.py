@@ -5,7 +5,6 @@ import functools
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-import jax
 import numpy as np
 import optax
 from jax.sharding import Mesh
@@ -13,7 +12,7 @@ from numpy.typing import ArrayLike
 
 from cnfjax.arrays import Floats
 from cnfjax.data.standard import Standard
-from cnfjax.fitting.fit.budget import MEMBERS, Budget
+from cnfjax.fitting.fit.budget import Budget
 from cnfjax.fitting.fit.folds import Fold, Shuffle
 from cnfjax.fitting.fit.objective import Objective
 from cnfjax.fitting.fit.polish import polished
@@ -23,21 +22,26 @@ from cnfjax.fitting.fit.training import Program, initial_state
 from cnfjax.host.progress import Track
 from cnfjax.models import AffineMap, Core, Params
 from cnfjax.models.architectures.base import Parameterisation
+from cnfjax.models.architectures.contextual import Contextual
 from cnfjax.models.architectures.smooth import Smooth
-from cnfjax.models.cores.sum import Sum
+from cnfjax.models.cores.sum import Sum, merged
 
 
 class Candidate(NamedTuple):
-    architecture: Smooth
+    architecture: Smooth | Contextual
     prior: Prior
 
 
 class Trained(NamedTuple):
-    """A core in standard coordinates, and the runs that it averages, best first."""
+    """The runs to average, best first."""
 
-    core: Core
     runs: list[Run]
     shares: Floats
+
+    @property
+    def networks(self) -> list[Any]:
+        """In standard coordinates."""
+        return [run.best.core for run in self.runs]
 
 
 @dataclasses.dataclass
@@ -64,7 +68,7 @@ class Trainer:
             members.append(member(0.03))
         runs = self._train(members, self.budget.steps_of_one, "training")
         best = min(_started(runs), key=_error)
-        return Trained(best.best.core, [best], np.ones(1))
+        return Trained([best], np.ones(1))
 
     def ensemble(self, has_quadratic: bool, may_polish: bool) -> Trained:
         """Try each candidate briefly on the same rows; then train the best on rotating folds."""
@@ -78,7 +82,7 @@ class Trainer:
             runs = self._best_candidates(pilots, has_quadratic) or runs
             # A short run can do better than all the long ones, if those overfit.
             if _error(pilot) < _error(runs[0]):
-                runs = [pilot, *runs[: MEMBERS - 1]]
+                runs = [pilot, *runs[: budget.members - 1]]
         try:
             runs = sorted(self._polished(runs), key=_error) if may_polish else runs
         except KeyboardInterrupt:
@@ -89,7 +93,19 @@ class Trainer:
         shares = np.maximum(_merits(both[:, 0], 1.6, 4), _merits(both[:, 1], 1.6, 4))
         kept = np.flatnonzero(shares > 0.05)
         runs, shares = [runs[index] for index in kept], shares[kept] / shares[kept].sum()
-        return Trained(_average([run.best.core for run in runs], shares), runs, shares)
+        return Trained(runs, shares)
+
+    def error_on_folds(self, like: Run) -> float:
+        """The mean squared held-out error of two more networks of a run's architecture."""
+        candidate = Candidate(like.best.core.architecture, Prior(0.3))
+        members = [self._member_of(candidate, self.shuffle.fold(index)) for index in (0, 1)]
+        runs = self._train(members, self.budget.steps, "checking new contexts")
+        # Their best states were chosen on those rows, which a model at a new context is not.
+        errors = [
+            run.best.squared_error * (run.history[-1, 2] / max(run.best.error, 1e-30)) ** 2
+            for run in filter(None, runs)
+        ]
+        return float(np.mean(errors or [np.nan]))
 
     def _best_candidates(self, pilots: list[Run], has_quadratic: bool) -> list[Run]:
         """Give each candidate members in proportion to `(best_error / error)**power`."""
@@ -97,7 +113,7 @@ class Trainer:
         power = max(10, pilots[0].fold.skipped / 80)
         scores, counts = _merits(list(map(_error, pilots)), 1, power), np.zeros(len(pilots))
         candidates, members = self._candidates(self.budget.scale, has_quadratic), []
-        for fold in range(2, 2 + MEMBERS):
+        for fold in range(2, 2 + self.budget.members):
             chosen = np.argmax(scores / (2 * counts + 1))
             counts[chosen] += 1
             members.append(self._member_of(candidates[chosen], self.shuffle.fold(fold)))
@@ -121,6 +137,18 @@ class Trainer:
         ridges = smooth(norms=((96 * scale, 1),))
         many_small = smooth(((8 * scale, 8),), ((16 * scale, 4),), full_norm=True)
         by_column = smooth(full_norm=True, column_hinges=True, column_maxima=True)
+        if (contexts := self.objective.contexts) is not None:
+            moved = functools.partial(Contextual, context=contexts.shape[1])
+            # Norms give a solver second-order cones, on which it is faster and fails less often.
+            terms = (32 * scale, 1), (8 * scale, 4)
+            norms = smooth(norms=terms, full_norm=True, column_hinges=True)
+            kinds = [
+                moved(norms),
+                moved(dataclasses.replace(norms, column_hinges=False), features=4),
+                moved(smooth(norms=((64 * scale, 1),))),
+                moved(smooth(((2, 32 * scale),)), features=4),
+            ]
+            return [Candidate(kind, Prior(strength)) for strength in (0.1, 0.6) for kind in kinds]
         # Those that compile slowly come first, which keeps the cores evenly busy.
         distinct = [
             Candidate(general, Prior(0.6, sparse=True)),
@@ -158,9 +186,9 @@ class Trainer:
     def _polished(self, runs: list[Run]) -> list[Run]:
         """Polish the first runs, if they fit closely, for as long as that pays."""
         objective, runs = self.objective, list(runs)
-        options = objective.metric, objective.box, objective.fixed, objective.user_loss
+        options = objective.contexts, objective.fixed, objective.user_loss, self.optimizer
         has_both = objective.gradients is not None and objective.gradient_metric is None
-        is_plain = not has_both and all(o is None for o in (*options, self.optimizer))
+        is_plain = not (has_both or objective.limits.are_stated) and all(o is None for o in options)
         if self.interrupted or not is_plain or not 0 < _error(runs[0]) < 0.02:
             return runs
         for index, run in enumerate(self.track(runs[:2], "polishing")):
@@ -189,13 +217,8 @@ def _merits(errors: ArrayLike, allowance: float, power: float) -> Floats:
     return np.minimum(1, allowance * finite.min() / finite) ** power
 
 
-def _average(cores: list[Sum], shares: Floats) -> Sum:
-    """Terms of one kind and size go into one array."""
-    cores = [core.precompose(AffineMap(scale=s)) for core, s in zip(cores, shares, strict=True)]
-    alike: dict[tuple[str, int], list[Core]] = {}
-    for term in (term for core in cores for term in core.terms):
-        size = jax.tree.leaves(term)[0].shape[1]
-        alike.setdefault((type(term).__name__, size), []).append(term)
-    terms = [jax.tree.map(lambda *a: np.concatenate(a), *alike[key]) for key in sorted(alike)]
-    affine = np.sum([np.append(core.slope, core.intercept) for core in cores], 0)
-    return Sum(affine[:-1], affine[-1], tuple(terms))
+def average(cores: list[Core], shares: Floats) -> Core:
+    if len(cores) == 1:
+        return cores[0]
+    scaled = [core.precompose(AffineMap(scale=s)) for core, s in zip(cores, shares, strict=True)]
+    return merged(Sum.of(scaled))

@@ -44,8 +44,8 @@ class Program(NamedTuple):
         pieces = lax.split(flat, [math.prod(shape) for shape in self.shapes])
         return self.structure.unflatten(map(jnp.reshape, pieces, self.shapes))
 
-    def core(self, flat: Array, objective: Objective) -> Core:
-        return objective.bounded(objective.built(self.architecture, self.raw(flat)))
+    def core(self, flat: Array, objective: Objective) -> Any:
+        return objective.network(self.architecture, self.raw(flat))
 
 
 class Checkpoint(NamedTuple):
@@ -119,7 +119,7 @@ def take_round(
     start = state.flat, optimizer, jnp.zeros_like(noise)
     flat, optimizer, squares = lax.fori_loop(0, last - first, step, start)
     # Smooth terms learn to make the quick bound tight. Deep networks cannot.
-    if isinstance(program.architecture, Direct) and objective.metric is not None:
+    if isinstance(program.architecture, Direct) and objective.limits.metric is not None:
         ratio = objective.bound_ratio_of(objective.built(program.architecture, program.raw(flat)))
         objective = dataclasses.replace(objective, bound_ratio=ratio)
     core = program.core(flat, objective)

@@ -29,6 +29,14 @@ class Parameterisation(abc.ABC):
     @abc.abstractmethod
     def element_shape(self, raw: Any) -> tuple[int, ...]: ...
 
+    @property
+    def context_size(self) -> int:
+        return 0
+
+    def build_at(self, raw: Any, context: Array, columns: Array | None = None) -> Core:
+        """In place of `build`, if `context_size` is not 0. Admissible for every context too."""
+        raise NotImplementedError
+
 
 class Architecture(Parameterisation):
     """A parameterisation that knows its sizes."""

@@ -8,10 +8,11 @@ import numpy as np
 from jax import Array
 
 from cnfjax.arguments import positive_number, read_monotone
-from cnfjax.models.affine_map import AffineMap
 from cnfjax.models.architectures.base import Parameterisation
 from cnfjax.models.core import Core
+from cnfjax.models.cores.lifted import expanded
 from cnfjax.models.lipschitz.bounds import quick_bound
+from cnfjax.models.retraction import flattened
 
 # How many roundings the slopes stay inside their bounds.
 _MARGIN = 32
@@ -28,8 +29,17 @@ class Shaped(Parameterisation):
     def element_shape(self, raw: Any) -> tuple[int, ...]:
         return self.inner.element_shape(raw)
 
+    @property
+    def context_size(self) -> int:
+        return self.inner.context_size
+
     def build(self, raw: Any, columns: Array | None = None) -> Core:
-        core = self.inner.build(raw, columns)
+        return self._shaped(self.inner.build(raw, columns))
+
+    def build_at(self, raw: Any, context: Array, columns: Array | None = None) -> Core:
+        return self._shaped(expanded(self.inner.build_at(raw, context, columns)))
+
+    def _shaped(self, core: Core) -> Core:
         if self.monotone is not None:
             least, greatest = core.slope_range()
             signs = np.array(self.monotone, least.dtype)
@@ -40,7 +50,7 @@ class Shaped(Parameterisation):
         if self.lipschitz is not None:
             bound = quick_bound(core)
             limit = self.lipschitz * (1 - _MARGIN * float(jnp.finfo(bound.dtype).eps))
-            core = core.precompose(AffineMap(scale=limit / jnp.maximum(bound, limit)))
+            core = flattened(core, bound, limit, by_stretching=self.context_size > 0)
         return core
 
 

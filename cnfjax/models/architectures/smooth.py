@@ -1,5 +1,6 @@
 """The smooth family: an affine function plus log-sum-exps and smooth norms of planes."""
 
+import dataclasses
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -11,6 +12,7 @@ from numpy.typing import ArrayLike
 
 from cnfjax.arguments import positive_integer, positive_number, read_monotone
 from cnfjax.models.architectures.base import Architecture, Normal, draw
+from cnfjax.models.architectures.contextual import Contextual
 from cnfjax.models.architectures.shaped import shaped
 from cnfjax.models.core import Core
 from cnfjax.models.cores.logsumexp import LogSumExp
@@ -60,6 +62,7 @@ def init_smooth(
     key: Array,
     dim: int,
     *,
+    context: int = 0,
     hinges: int = 32,
     norms: int = 8,
     logsumexps: int = 8,
@@ -78,6 +81,8 @@ def init_smooth(
     Args:
         key: A JAX random key.
         dim: The length of an input.
+        context: The length of a context, likewise scaled, on which it may depend in any way. Call
+            it as `params(x, context)`. Convexity and any shape hold for every context.
         hinges: How many terms `sqrt(z^2 + t^2)` of one plane `z`.
         norms: How many terms `sqrt(|z|^2 + t^2)` of four planes.
         logsumexps: How many terms `t log mean exp(z / t)` of eight planes.
@@ -100,16 +105,20 @@ def init_smooth(
     hinges, norms, logsumexps, planes = (
         positive_integer(name, count, or_zero=True) for name, count in counts.items()
     )
-    architecture = Smooth(
+    mu = read_strong_convexity(
+        strong_convexity, lipschitz is not None or read_monotone(monotone, (dim,)).any()
+    )
+    architecture: Any = Smooth(
         tuple(shape for shape in ((1, planes), (logsumexps, 8)) if all(shape)),
         tuple(shape for shape in ((hinges, 1), (norms, 4)) if all(shape)),
         full_norm=True,
         column_hinges=True,
-        strong_convexity=read_strong_convexity(
-            strong_convexity, lipschitz is not None or read_monotone(monotone, (dim,)).any()
-        ),
+        strong_convexity=mu,
         accelerated=True,
     )
+    if context := positive_integer("context", context, or_zero=True):
+        inner = dataclasses.replace(architecture, strong_convexity=mu and 0.0)
+        architecture = Contextual(inner, context, width=16, rank=4, strong_convexity=mu or 0.0)
     parameterisation = shaped(architecture, dim, monotone, lipschitz)
     return Params(draw(architecture, key, dim), architecture=parameterisation)
 

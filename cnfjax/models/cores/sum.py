@@ -92,6 +92,17 @@ def _as_sum(core: Core) -> Sum:
     return Sum(zeros(slopes[0]), zeros(intercepts[0]), (core,))
 
 
+def merged(core: Any) -> Sum:
+    """A sum of smooth terms, with those of one kind and size in one array."""
+    alike: dict[tuple[str, int], list[Core]] = {}
+    for term in core.terms:
+        size = jax.tree.leaves(term)[0].shape[1]
+        alike.setdefault((type(term).__name__, size), []).append(term)
+    join = namespace(*jax.tree.leaves(core)).concatenate
+    terms = (jax.tree.map(lambda *arrays: join(arrays), *alike[key]) for key in sorted(alike))
+    return replace(core, terms=tuple(terms))
+
+
 def join_planes(planes: Sequence[tuple[Array, Array]]) -> tuple[Array, Array]:
     slopes, intercepts = zip(*planes, strict=True)
     xp = namespace(*slopes, *intercepts)

@@ -1,0 +1,69 @@
+"""What `fit` makes of samples with a context."""
+
+import dataclasses
+
+import equinox as eqx
+import jax.numpy as jnp
+from jax import Array
+
+from cnfjax.models.affine_map import AffineMap
+from cnfjax.models.base import NEEDS_CONTEXT, Model
+from cnfjax.models.constraints import NONNEGATIVE
+from cnfjax.models.core import Core
+from cnfjax.models.cores.sum import Sum
+from cnfjax.models.frame import Frame
+from cnfjax.models.params import Params
+from cnfjax.models.retraction import Limits
+from cnfjax.numerics import contract
+
+# How many roundings the slopes stay inside their bounds.
+_MARGIN = 32
+
+
+class PartlyConvex(Model):
+    """`gain * sum_i shares_i networks_i(x @ encoder, (context - origin) * factors) + fixed(x)`.
+
+    Attributes:
+        axes: The slope of each of the user's columns, as the networks see them.
+        limits: The stated shape, into which each network is moved at each context.
+        zero: If not `None`, the point at which it is 0 for every context.
+        columns: The names of the context's entries.
+    """
+
+    networks: tuple[Params, ...]
+    shares: Array = eqx.field(metadata=NONNEGATIVE)
+    gain: Array = eqx.field(metadata=NONNEGATIVE)
+    encoder: Array
+    axes: Array
+    origin: Array
+    factors: Array
+    limits: Limits
+    _: dataclasses.KW_ONLY
+    fixed: Core | None = None
+    zero: Array | None = None
+    columns: tuple[str, ...] | None = eqx.field(default=None, static=True)
+
+    @property
+    def element_shape(self) -> tuple[int, ...]:
+        return self.encoder.shape[:1]
+
+    @property
+    def convex_core(self) -> Core:
+        raise ValueError(NEEDS_CONTEXT)
+
+    @property
+    def context_frame(self) -> Frame:
+        return Frame.identity(self.origin.shape)._replace(origin=self.origin, columns=self.columns)
+
+    def given(self, context: Array) -> Core:
+        change = AffineMap(lambda p: contract("nr,dr->nd", p, self.encoder), scale=self.gain)
+        cores = [] if self.fixed is None else [self.fixed]
+        for network, share in zip(self.networks, self.shares, strict=True):
+            raw, architecture = network.unconstrained, network.architecture
+            core = architecture.build_at(raw, context * self.factors, self.axes).precompose(change)
+            cores.append(self.limits.at_context(core).precompose(AffineMap(scale=share)))
+        # The proven bound of a mean can exceed the mean of the bounds.
+        core = self.limits.at_context(Sum.of(cores), _MARGIN * float(jnp.finfo(context.dtype).eps))
+        if self.zero is None:
+            return core
+        return core.add_affine(None, -core.evaluate(self.zero[None])[0])

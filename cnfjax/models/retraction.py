@@ -1,0 +1,111 @@
+"""Differentiable maps that turn any core into one of the stated shape, and leave those alone.
+
+The range of each partial derivative of a convex function is known exactly: it is the function's
+rate far out along that axis. Stretching a column scales that range, and a linear term shifts it.
+"""
+
+from typing import Any
+
+import equinox as eqx
+import jax.numpy as jnp
+from jax import Array
+
+from cnfjax.models.affine_map import AffineMap
+from cnfjax.models.core import Core
+from cnfjax.models.cores.lifted import expanded
+from cnfjax.models.lipschitz.bounds import quick_bound
+from cnfjax.numerics import contract, lengths
+
+
+class Box(eqx.Module):
+    """Bounds on `slopes @ to_entries`, which `from_entries` undoes, and their shortest slope."""
+
+    low: Array
+    high: Array
+    to_entries: Array
+    from_entries: Array
+    least_norm: Array
+
+    def around(self, core: Core, room: float = 0.0) -> Core:
+        """The slopes stay inside the bounds by `room` times the size of their terms."""
+        low, high = self.low, self.high
+        if room:
+            sizes = contract("d,de->e", sum(map(abs, core.slope_range())), abs(self.to_entries))
+            margin = jnp.minimum(room * sizes, (high - low) / 2)
+            low, high = low + margin, high - margin
+        ranges = core.precompose(AffineMap(lambda p: contract("nd,de->ne", p, self.to_entries)))
+        stretches, shifts = fitted_ranges(*ranges.slope_range(), low, high)
+        losses = contract("de,e,ef->df", self.to_entries, 1 - stretches, self.from_entries)
+        core = core.precompose(AffineMap(lambda p: p - contract("nd,df->nf", p, losses)))
+        return core.add_affine(contract("e,ef->f", shifts, self.from_entries))
+
+
+class Limits(eqx.Module):
+    """A box, and the ball `|slope @ metric| <= 1`. `metric` may be a number."""
+
+    box: Box | None
+    metric: Array | None
+
+    @property
+    def are_stated(self) -> bool:
+        return self.box is not None or self.metric is not None
+
+    def boxed(self, core: Core, room: float = 0.0) -> Core:
+        return core if self.box is None else self.box.around(core, room)
+
+    def measured(self, core: Core) -> Core:
+        return core.precompose(AffineMap(self._in_metric))
+
+    def around(self, core: Core, bound_ratio: Any) -> Core:
+        """The core, moved into the box and then flattened until it is in the ball."""
+        core = self.boxed(core)
+        if self.metric is None:
+            return core
+        return flattened(core, quick_bound(self.measured(core)) / bound_ratio, 1.0, *self._centre)
+
+    def at_context(self, core: Core, room: float = 0.0) -> Core:
+        """The same, for what a context has made of a partly convex model."""
+        if not self.are_stated:
+            return core
+        core = self.boxed(expanded(core), room)
+        if self.metric is None:
+            return core
+        bound = quick_bound(self.measured(core))
+        return flattened(core, bound, 1 - room, *self._centre, by_stretching=True)
+
+    def _in_metric(self, slopes: Array) -> Array:
+        metric: Any = self.metric
+        return contract("...d,de->...e", slopes, metric) if metric.ndim else metric * slopes
+
+    @property
+    def _centre(self) -> tuple[Any, Any]:
+        if self.box is None:
+            return None, 0.0
+        return self.box.least_norm, lengths(self._in_metric(self.box.least_norm))
+
+
+def flattened(
+    core: Core,
+    bound: Any,
+    limit: float,
+    least_norm: Any = None,
+    its_length: Any = 0.0,
+    by_stretching: bool = False,
+) -> Core:
+    """A mixture of the core and `x -> least_norm . x`, whose `bound` is within `limit`.
+
+    `f(s x)` has the same slopes as `s f(x)`, and keeps its weights and temperatures.
+    """
+    factor = (limit - its_length) / (jnp.maximum(bound, limit) - its_length)
+    change = AffineMap(lambda p: factor * p) if by_stretching else AffineMap(scale=factor)
+    core = core.precompose(change)
+    return core if least_norm is None else core.add_affine((1 - factor) * least_norm)
+
+
+def fitted_ranges(least: Array, greatest: Array, low: Array, high: Array) -> tuple[Array, Array]:
+    """The largest stretches up to 1, and then the smallest shifts, that put ranges in bounds."""
+    is_wide = greatest - least > high - low
+    stretches = jnp.where(is_wide, high - low, 1) / jnp.where(is_wide, greatest - least, 1)
+    return stretches, jnp.maximum(
+        low - stretches * least, jnp.minimum(high - stretches * greatest, 0)
+    )
