@@ -2,6 +2,7 @@
 
 import abc
 import functools
+from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
 import equinox as eqx
@@ -60,15 +61,19 @@ class Model(eqx.Module):
         return None
 
     def given(self, context: Array) -> "Model":
-        """`at`, for a flat context less its origin, in the form that is quickest under `vmap`."""
+        """`at`, for a flat context less its origin."""
         raise NotImplementedError
+
+    def core_values(self, x: Array, contexts: Array) -> Array:
+        """Those of the convex core, for each row at its own such context."""
+        return row_by_row(lambda context: self.given(context).convex_core, x, contexts)
 
     def at(self, context: ArrayLike) -> "Model":
         """A partly convex model at one context: an ordinary model, with the stated shape.
 
         It is pure, so `vmap` over contexts and `grad` in the context work.
         """
-        from cnfjax.models.context import at  # which imports the cores
+        from cnfjax.models.context import at  # which imports this module
 
         return at(self, context)
 
@@ -113,6 +118,10 @@ class Model(eqx.Module):
 
 def split(model: Model) -> tuple[Frame, "Core"]:
     return model.frame, model.convex_core
+
+
+def row_by_row(core_at: Callable[[Array], "Core"], x: Array, contexts: Array) -> Array:
+    return jax.vmap(lambda row, context: core_at(context).evaluate(row[None])[0])(x, contexts)
 
 
 def apply(

@@ -12,10 +12,7 @@ from jax.sharding import Mesh
 
 from cnfjax.kernel import sharded
 from cnfjax.models import inputs
-from cnfjax.models.base import Model, in_one_precision, split
-from cnfjax.models.core import Core
-from cnfjax.models.cores.lifted import expanded
-from cnfjax.models.cores.sum import merged
+from cnfjax.models.base import Model, in_one_precision
 from cnfjax.numerics import in_batches
 from cnfjax.spaces.base import batch_shape
 
@@ -57,12 +54,7 @@ def at(model: Model, context: Any) -> Model:
 @jax.jit
 def _at(model: Model, context: Array) -> Model:
     model, context = in_one_precision((model, context))
-    given = model.given(context)
-    return jax.tree.map(_written_out, given, is_leaf=lambda node: isinstance(node, Core))
-
-
-def _written_out(node: Any) -> Any:
-    return merged(expanded(node)) if isinstance(node, Core) else node
+    return model.given(context)
 
 
 @eqx.filter_jit
@@ -85,16 +77,17 @@ def apply_given(
     def evaluate(rows: Array, shared: tuple[Model, Array | None]) -> Array:
         model, centre = shared
 
-        def one_row(row: Array) -> Array:
-            (frame, core), step = split(model.given(row[size:])), row[None, :size]
+        frame = model.frame
+
+        def in_one_batch(rows: Array) -> Array:
+            steps = rows[:, :size]
             if centre is not None:
-                step = step - (frame.origin - centre).reshape(1, -1)
-            return frame.from_core(core.evaluate(frame.to_core(step)))[0]
+                steps = steps - (frame.origin - centre).reshape(1, -1)
+            return frame.from_core(model.core_values(frame.to_core(steps), rows[:, size:]))
 
         one_context = jnp.zeros(rows.shape[-1] - size, rows.dtype)
         made = jax.eval_shape(type(model).given, model, one_context)
-        units = sum(leaf.size for leaf in jax.tree.leaves(made))
-        return in_batches(jax.vmap(one_row), rows, units)
+        return in_batches(in_one_batch, rows, sum(leaf.size for leaf in jax.tree.leaves(made)))
 
     if mesh is None:
         return sharded.on_explicit_rows(evaluate, rows, (model, centre), len(batch))

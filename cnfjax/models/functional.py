@@ -118,6 +118,11 @@ class Functional(Model):
     def given(self, context: Array) -> Model:
         return dataclasses.replace(self, core=self.core.given(context))
 
+    def core_values(self, x: Array, contexts: Array) -> Array:
+        if isinstance(self.core, Functional):
+            return super().core_values(x, contexts)
+        return self.core.core_values(x, contexts)
+
     def constrained(self) -> Model:
         return dataclasses.replace(self, core=self.core.constrained())
 

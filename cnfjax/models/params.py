@@ -90,6 +90,9 @@ class Params(Model):
     def given(self, context: Array) -> Core:
         return self.architecture.build_at(self.unconstrained, context)
 
+    def core_values(self, x: Array, contexts: Array) -> Array:
+        return self.architecture.evaluate_at(self.unconstrained, x, contexts, None)
+
     @property
     def _dtype(self) -> np.dtype:
         return np.promote_types(jax.tree.leaves(self)[0].dtype, np.float32)

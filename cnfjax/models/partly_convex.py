@@ -10,7 +10,7 @@ from cnfjax.models.affine_map import AffineMap
 from cnfjax.models.base import NEEDS_CONTEXT, Model
 from cnfjax.models.constraints import NONNEGATIVE
 from cnfjax.models.core import Core
-from cnfjax.models.cores.sum import Sum
+from cnfjax.models.cores.sum import Sum, merged
 from cnfjax.models.frame import Frame
 from cnfjax.models.params import Params
 from cnfjax.models.retraction import Limits
@@ -63,7 +63,17 @@ class PartlyConvex(Model):
             core = architecture.build_at(raw, context * self.factors, self.axes).precompose(change)
             cores.append(self.limits.at_context(core).precompose(AffineMap(scale=share)))
         # The proven bound of a mean can exceed the mean of the bounds.
-        core = self.limits.at_context(Sum.of(cores), _MARGIN * float(jnp.finfo(context.dtype).eps))
+        core = self.limits.at_context(
+            merged(Sum.of(cores)), _MARGIN * float(jnp.finfo(context.dtype).eps)
+        )
         if self.zero is None:
             return core
         return core.add_affine(None, -core.evaluate(self.zero[None])[0])
+
+    def core_values(self, x: Array, contexts: Array) -> Array:
+        if self.limits.are_stated or self.zero is not None:
+            return super().core_values(x, contexts)
+        points, contexts = contract("bd,dr->br", x, self.encoder), contexts * self.factors[None]
+        values = [self.limits.evaluate_at(n, points, contexts, self.axes) for n in self.networks]
+        total = self.gain * contract("n,nb->b", self.shares, jnp.stack(values))
+        return total if self.fixed is None else total + self.fixed.evaluate(x)

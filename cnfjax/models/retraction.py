@@ -11,9 +11,10 @@ import jax.numpy as jnp
 from jax import Array
 
 from cnfjax.models.affine_map import AffineMap
+from cnfjax.models.base import row_by_row
 from cnfjax.models.core import Core
-from cnfjax.models.cores.lifted import expanded
 from cnfjax.models.lipschitz.bounds import quick_bound
+from cnfjax.models.params import Params
 from cnfjax.numerics import contract, lengths
 
 
@@ -65,13 +66,22 @@ class Limits(eqx.Module):
 
     def at_context(self, core: Core, room: float = 0.0) -> Core:
         """The same, for what a context has made of a partly convex model."""
-        if not self.are_stated:
-            return core
-        core = self.boxed(expanded(core), room)
+        core = self.boxed(core, room)
         if self.metric is None:
             return core
         bound = quick_bound(self.measured(core))
         return flattened(core, bound, 1 - room, *self._centre, by_stretching=True)
+
+    def evaluate_at(self, network: Params, x: Array, contexts: Array, columns: Array) -> Array:
+        """Each row of `x`, at its own context."""
+        raw, architecture = network.unconstrained, network.architecture
+        if not self.are_stated:
+            return architecture.evaluate_at(raw, x, contexts, columns)
+        return row_by_row(
+            lambda context: self.at_context(architecture.build_at(raw, context, columns)),
+            x,
+            contexts,
+        )
 
     def _in_metric(self, slopes: Array) -> Array:
         metric: Any = self.metric

@@ -45,18 +45,10 @@ class Values(Ops[Array]):
         return self.search(h.T, slopes, intercepts)[None]
 
     def logsumexp(self, h: Array, temperatures: Array, weights: Array) -> Array:
-        xp, runs, t = namespace(h), _runs(h, weights), _positive(temperatures)
-        top = frozen(runs.max(1))
-        # XLA may compute the runs again and round them otherwise, which a tiny t would magnify.
-        top = top - 2 * float(jnp.finfo(h.dtype).eps) * abs(top)
-        exp = _bounded_exp if xp is np else _bounded_exp_and_slope
-        shares = exp((runs - top[:, None]) * (1 / t[..., None]))
-        return _weighted_sum(weights, top + t * xp.log(shares.mean(1)))
+        return _weighted_sum(weights, smooth_maxima(h, temperatures[:, None]))
 
     def smooth_norm(self, h: Array, temperatures: Array, weights: Array) -> Array:
-        squares, t = (_runs(h, weights) ** 2).sum(1), _positive(temperatures)
-        # This form does not cancel where the term is nearly a quadratic.
-        return _weighted_sum(weights, squares / (namespace(h).sqrt(squares + t**2) + t))
+        return _weighted_sum(weights, smooth_norms(h, temperatures[:, None]))
 
     def sum_squares(self, h: Array) -> Array:
         return (h**2).sum(0, keepdims=True) / 2
@@ -93,6 +85,23 @@ class AxisRecession(Recession):
         return planes.max(0, keepdims=True)
 
 
+def smooth_maxima(h: Array, temperatures: Array) -> Array:
+    """Of each run, for temperatures shaped (runs, 1 or batch)."""
+    xp, runs, t = namespace(h), _runs(h, temperatures), _positive(temperatures)
+    top = frozen(runs.max(1))
+    # XLA may compute the runs again and round them otherwise, which a tiny t would magnify.
+    top = top - 2 * float(jnp.finfo(h.dtype).eps) * abs(top)
+    exp = _bounded_exp if xp is np else _bounded_exp_and_slope
+    return top + t * xp.log(exp((runs - top[:, None]) * (1 / t[:, None])).mean(1))
+
+
+def smooth_norms(h: Array, temperatures: Array) -> Array:
+    """Likewise."""
+    squares, t = (_runs(h, temperatures) ** 2).sum(1), _positive(temperatures)
+    # This form does not cancel where the term is nearly a quadratic.
+    return squares / (namespace(h).sqrt(squares + t**2) + t)
+
+
 def _bounded_exp(exponents: Array) -> Array:
     """An exponent above 0 is only rounding."""
     return namespace(exponents).exp(exponents.clip(-70, 1))
@@ -109,7 +118,7 @@ def _runs(h: Array, weights: Array) -> Array:
 
 def _positive(temperatures: Array) -> Array:
     least = 2 * float(jnp.finfo(temperatures.dtype).tiny) ** 0.5
-    return namespace(temperatures).maximum(temperatures, least)[:, None]
+    return namespace(temperatures).maximum(temperatures, least)
 
 
 def _weighted_sum(weights: Array, terms: Array) -> Array:

@@ -124,17 +124,13 @@ class Objective(eqx.Module):
     def losses(self, network: Any, rows: Array) -> tuple[Array, Array]:
         """Each row's loss, which is about 1 for a constant model, and its squared error."""
 
-        def values_of(core: Core, x: Array) -> Array:
-            return (core if self.fixed is None else Sum.of([core, self.fixed])).evaluate(x)
-
-        def one_row(x: Array, context: Array) -> Array:
-            core = network.architecture.build_at(network.unconstrained, context, self.columns)
-            return values_of(self.limits.at_context(core), x[None])[0]
-
         def evaluate(x: Array) -> Array:
             if self.contexts is None:
-                return values_of(network, x)
-            return jax.vmap(one_row)(x, self.contexts[rows])
+                return (network if self.fixed is None else Sum.of([network, self.fixed])).evaluate(
+                    x
+                )
+            values = self.limits.evaluate_at(network, x, self.contexts[rows], self.columns)
+            return values if self.fixed is None else values + self.fixed.evaluate(x)
 
         if self.gradients is None:
             predicted = evaluate(self.points[rows])

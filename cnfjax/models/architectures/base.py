@@ -9,6 +9,7 @@ from typing import Any, Self
 import jax
 from jax import Array
 
+from cnfjax.models.base import row_by_row
 from cnfjax.models.constraints import map_constrained
 from cnfjax.models.core import Core
 
@@ -36,6 +37,10 @@ class Parameterisation(abc.ABC):
     def build_at(self, raw: Any, context: Array, columns: Array | None = None) -> Core:
         """In place of `build`, if `context_size` is not 0. Admissible for every context too."""
         raise NotImplementedError
+
+    def evaluate_at(self, raw: Any, x: Array, contexts: Array, columns: Array | None) -> Array:
+        """Each row of `x`, at its own context."""
+        return row_by_row(lambda context: self.build_at(raw, context, columns), x, contexts)
 
 
 class Architecture(Parameterisation):

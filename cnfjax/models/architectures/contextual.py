@@ -7,17 +7,19 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
+from jax.scipy.linalg import block_diag
 
 from cnfjax.models.affine_map import AffineMap
 from cnfjax.models.architectures.base import Architecture, Normal
 from cnfjax.models.base import NEEDS_CONTEXT
 from cnfjax.models.constraints import replace
 from cnfjax.models.core import Core
-from cnfjax.models.cores.lifted import Lifted
 from cnfjax.models.cores.logsumexp import LogSumExp
 from cnfjax.models.cores.quadratic import Quadratic
 from cnfjax.models.cores.smooth import SmoothTerms
+from cnfjax.models.cores.smooth_norm import SmoothNorm
 from cnfjax.models.cores.sum import Sum
+from cnfjax.models.values import Values, smooth_maxima, smooth_norms
 from cnfjax.numerics import contract
 
 if TYPE_CHECKING:
@@ -37,6 +39,7 @@ class Contextual(Architecture):
     Attributes:
         context: Its length.
         width: That of the network's two hidden layers.
+        tempered: Whether it sets temperatures, and so the weights of log-sum-exps.
         rank: The most rows of `M`.
         features: How many more linear functions of `x` it sets, each with a slope in every plane.
         strong_convexity: Add `mu |x|^2 / 2`, which the context cannot flatten.
@@ -45,6 +48,7 @@ class Contextual(Architecture):
     inner: "Smooth"
     context: int
     width: int = 32
+    tempered: bool = True
     rank: int = 12
     features: int = 0
     strong_convexity: float = 0.0
@@ -61,17 +65,17 @@ class Contextual(Architecture):
         columns, rank = dim if columns is None else columns, min(dim, self.rank)
         terms = self.inner.init(normal, dim + self.features, columns)
         axes = np.zeros((columns, dim + self.features), jax.tree.leaves(terms)[0].dtype)
-        sizes = _sizes(jax.eval_shape(self.inner.build, terms, axes))
-        sizes |= {"matrix": [rank * dim], "features": [self.features * dim], "linear": [dim + 1]}
+        sizes = self._sizes(jax.eval_shape(self.inner.build, terms, axes))
+        sizes |= {"matrix": [rank * dim], "features": [self.features * dim], "slope": [dim]}
         return {
             "terms": terms,
             "turn": np.eye(rank, dim),
             "layers": tuple(
-                normal((inputs + 1, self.width)) / (inputs + 1) ** 0.5
-                for inputs in (self.context, self.width)
+                normal((size + 1, self.width)) / (size + 1) ** 0.5
+                for size in (self.context, self.width)
             ),
             "heads": {
-                name: np.zeros((self.context + self.width, sum(counts)))
+                name: np.zeros((sum(counts), self.context + self.width))
                 for name, counts in sizes.items()
             },
         }
@@ -80,45 +84,109 @@ class Contextual(Architecture):
         raise ValueError(NEEDS_CONTEXT)
 
     def build_at(self, raw: Any, context: Array, columns: Array | None = None) -> Core:
-        turn, heads = raw["turn"], self._heads(raw, context)
-        dim = turn.shape[1]
-        columns = jnp.eye(dim, dtype=turn.dtype) if columns is None else columns
+        core, dim = self._terms(raw, columns), raw["turn"].shape[1]
+        hidden, slope, matrix, *factors = jax.tree.map(
+            lambda array: array[..., 0], self._heads(raw, core, context[:, None])
+        )
+        core = replace(core, terms=tuple(map(_scaled, core.terms, *factors)))
+        lift = jnp.eye(dim + self.features, dim, dtype=slope.dtype)
+        lift += contract("nr,rd->nd", self._mixing(raw), matrix)
+        change = AffineMap(
+            lambda slopes: contract("pn,nd->pd", slopes[:, : len(lift)], lift),
+            jnp.pad(hidden, (len(lift), 0)),
+        )
+        core = core.precompose(change).add_affine(slope)
+        if not (mu := self.strong_convexity):
+            return core
+        root = mu**0.5 * (1 + float(jnp.finfo(lift.dtype).eps))
+        return Sum.of([core, Quadratic(root * jnp.eye(dim, dtype=lift.dtype), 0 * slope)])
+
+    def evaluate_at(self, raw: Any, x: Array, contexts: Array, columns: Array | None) -> Array:
+        """The rows share one product with the planes, which is several times as fast as `vmap`."""
+        core, x = self._terms(raw, columns), x.T
+        hidden, slopes, matrix, *factors = self._heads(raw, core, contexts.T)
+        lifted = contract("nr,rb->nb", self._mixing(raw), (matrix * x[None]).sum(1))
+        lifted += jnp.pad(x, ((0, self.features), (0, 0)))
+        ops = _ScaledValues(factors=zip(*factors, strict=True))
+        values = core.lower(ops, jnp.vstack([lifted, hidden]))[0]
+        return values + ((slopes + self.strong_convexity / 2 * x) * x).sum(0)
+
+    def _terms(self, raw: Any, columns: Array | None) -> Sum:
+        """Of `x + U M x`, the features, and the last hidden layer, which moves the intercepts."""
+        turn = raw["turn"]
+        columns = jnp.eye(turn.shape[1], dtype=turn.dtype) if columns is None else columns
         core = self.inner.build(raw["terms"], jnp.pad(columns, ((0, 0), (0, self.features))))
-        change = AffineMap(lambda p: jnp.hstack([p, contract("nd,rd->nr", p[:, :dim], turn)]))
-        core = core.precompose(change)
+        own, *shifts = lax.split(raw["heads"]["shifts"], self._sizes(core)["shifts"])
 
-        parts = [lax.split(heads[name], sizes) for name, sizes in _sizes(core).items()]
-        core = replace(core, terms=tuple(map(_moved, core.terms, *parts)))
-        matrix = jnp.concatenate([heads["features"], heads["matrix"]]).reshape(-1, dim)
-        terms: list[Core] = [Lifted(core, matrix / dim**0.5)]
-        if mu := self.strong_convexity:
-            root = mu**0.5 * (1 + float(jnp.finfo(turn.dtype).eps))
-            terms.append(Quadratic(root * jnp.eye(dim, dtype=turn.dtype), jnp.zeros_like(turn[0])))
-        return Sum(heads["linear"][:-1] / dim**0.5, heads["linear"][-1], tuple(terms))
+        def extended(term: Any, shifts: Array) -> Core:
+            more = shifts.reshape(*term.intercepts.shape, -1)
+            return replace(term, slopes=jnp.concatenate([term.slopes, more], -1))
 
-    def _heads(self, raw: Any, context: Array) -> dict[str, Array]:
-        hidden = context = context.clip(-_FARTHEST, _FARTHEST)
+        terms = tuple(map(extended, core.terms, shifts))
+        return Sum(jnp.append(core.slope, own), core.intercept, terms)
+
+    def _mixing(self, raw: Any) -> Array:
+        return block_diag(raw["turn"].T, jnp.eye(self.features, dtype=raw["turn"].dtype))
+
+    def _heads(self, raw: Any, core: Sum, contexts: Array) -> list[Any]:
+        """The last layer, the linear term, `M` over the features, and each term's two factors.
+
+        Contexts lie along the last axis.
+        """
+        hidden = contexts = contexts.clip(-_FARTHEST, _FARTHEST)
         for layer in raw["layers"]:
-            hidden = jax.nn.silu(contract("i,io->o", hidden, layer[:-1]) + layer[-1])
-        inputs = jnp.concatenate([context, hidden]) / self.width**0.5
-        return {name: contract("i,io->o", inputs, head) for name, head in raw["heads"].items()}
+            hidden = jax.nn.silu(contract("io,ib->ob", layer[:-1], hidden) + layer[-1][:, None])
+        hidden, heads = jnp.vstack([contexts, hidden]) / self.width**0.5, raw["heads"]
+        dim, sizes = raw["turn"].shape[1], self._sizes(core)
+
+        def factors(name: str) -> list[Array | None]:
+            logs = (contract("oi,ib->ob", w, hidden) for w in lax.split(heads[name], sizes[name]))
+            return [_bounded_exp(part) if len(part) else None for part in logs]
+
+        weights = jnp.vstack([heads[name] for name in ("slope", "matrix", "features")]) / dim**0.5
+        rows = contract("oi,ib->ob", weights, hidden).reshape(len(weights) // dim, dim, -1)
+        return [hidden, rows[0], rows[1:], factors("gains"), factors("widths")]
+
+    def _sizes(self, core: Any) -> dict[str, list[int]]:
+        """How many numbers the context sets in each of a sum's terms."""
+        scaled = SmoothTerms if self.tempered else SmoothNorm
+        return {
+            "shifts": [1, *(term.intercepts.size for term in core.terms)],
+            "gains": [len(term.weights) if isinstance(term, scaled) else 0 for term in core.terms],
+            "widths": [int(self.tempered and isinstance(term, SmoothNorm)) for term in core.terms],
+        }
 
 
-def _sizes(core: Any) -> dict[str, list[int]]:
-    """How many numbers the context sets in each of a sum's terms."""
-    counts = [len(term.weights) if isinstance(term, SmoothTerms) else 0 for term in core.terms]
-    return {
-        "shifts": [term.intercepts.size for term in core.terms],
-        "gains": counts,
-        "widths": [min(count, 1) for count in counts],
-    }
+@jax.custom_jvp
+def _bounded_exp(logs: Array) -> Array:
+    return jnp.exp(logs.clip(-10, 10))
 
 
-def _moved(term: Any, shifts: Array, log_gains: Array, log_width: Array) -> Core:
-    term = replace(term, intercepts=term.intercepts + shifts.reshape(term.intercepts.shape))
-    if not isinstance(term, SmoothTerms):
+# The derivative of `clip` would take two more passes over the batch.
+_bounded_exp.defjvps(lambda tangents, value, logs: jnp.where(abs(logs) < 10, value, 0) * tangents)
+
+
+def _scaled(term: Any, gains: Array | None, width: Array | None) -> Core:
+    if gains is None:
         return term
-    gains, width = (jnp.exp(logs.clip(-10, 10)) for logs in (log_gains, log_width))
     # CVXPY can compile a log-sum-exp once only if its weight times its temperature is constant.
-    widths = 1 / gains if isinstance(term, LogSumExp) else width
+    widths = 1 / gains if isinstance(term, LogSumExp) else 1 if width is None else width
     return replace(term, weights=gains * term.weights, temperatures=widths * term.temperatures)
+
+
+@dataclass(frozen=True)
+class _ScaledValues(Values):
+    """The values of `_scaled` terms, with factors for each row. A quadratic comes last."""
+
+    factors: Any = None
+
+    def logsumexp(self, h: Array, temperatures: Array, weights: Array) -> Array:
+        if (gains := next(self.factors)[0]) is None:
+            return super().logsumexp(h, temperatures, weights)
+        terms = smooth_maxima(h, temperatures[:, None] / gains)
+        return contract("g,gb->b", weights, gains * terms)[None]
+
+    def smooth_norm(self, h: Array, temperatures: Array, weights: Array) -> Array:
+        gains, width = next(self.factors)
+        terms = smooth_norms(h, temperatures[:, None] * (1 if width is None else width))
+        return contract("g,gb->b", weights, gains * terms)[None]

@@ -10,7 +10,6 @@ from jax import Array
 from cnfjax.arguments import positive_number, read_monotone
 from cnfjax.models.architectures.base import Parameterisation
 from cnfjax.models.core import Core
-from cnfjax.models.cores.lifted import expanded
 from cnfjax.models.lipschitz.bounds import quick_bound
 from cnfjax.models.retraction import flattened
 
@@ -37,7 +36,7 @@ class Shaped(Parameterisation):
         return self._shaped(self.inner.build(raw, columns))
 
     def build_at(self, raw: Any, context: Array, columns: Array | None = None) -> Core:
-        return self._shaped(expanded(self.inner.build_at(raw, context, columns)))
+        return self._shaped(self.inner.build_at(raw, context, columns))
 
     def _shaped(self, core: Core) -> Core:
         if self.monotone is not None:

@@ -118,7 +118,9 @@ def init_smooth(
     )
     if context := positive_integer("context", context, or_zero=True):
         inner = dataclasses.replace(architecture, strong_convexity=mu and 0.0)
-        architecture = Contextual(inner, context, width=16, rank=4, strong_convexity=mu or 0.0)
+        architecture = Contextual(
+            inner, context, 12, tempered=False, rank=2, strong_convexity=mu or 0.0
+        )
     parameterisation = shaped(architecture, dim, monotone, lipschitz)
     return Params(draw(architecture, key, dim), architecture=parameterisation)
 
