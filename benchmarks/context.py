@@ -1,6 +1,7 @@
 """Partly convex models beside lpcf and a PICNN: `python -m benchmarks.context [--lpcf PYTHON]`."""
 
 import argparse
+import contextlib
 import itertools
 import subprocess
 import tempfile
@@ -25,7 +26,7 @@ def by_lpcf(python, **data):
 
 
 def solve_times(model, x, contexts):
-    """The median ms to solve again and to rebuild, for a minimum in the samples' box."""
+    """The median ms to solve again and to rebuild, and how many of 30 minima Clarabel failed."""
     variable, context = cp.Variable(x.shape[1]), cp.Parameter(contexts.shape[1])
 
     def problem(given):
@@ -38,8 +39,9 @@ def solve_times(model, x, contexts):
             lambda: compiled.solve(cp.CLARABEL),
             lambda: problem(context.value).solve(cp.CLARABEL),
         )
-        seconds.append([measure.timed(call)[1] for call in calls])
-    return 1e3 * np.median(seconds, 0)
+        with contextlib.suppress(cp.SolverError):
+            seconds.append([measure.timed(call)[1] for call in calls])
+    return *1e3 * np.median(seconds, 0), 30 - len(seconds)
 
 
 def compare(task, lpcf, **options):
@@ -59,9 +61,11 @@ def compare(task, lpcf, **options):
     peers = [] if options else [context_peers.picnn] + [partial(by_lpcf, lpcf)] * bool(lpcf)
     found = [model(queries, contexts), *(y.mean() + y.std() * peer(**scaled) for peer in peers)]
     errors = [float(np.sqrt(np.mean((values - truth) ** 2)) / truth.std()) for values in found]
-    again, rebuilt = solve_times(model, x, contexts)
+    again, rebuilt, failures = solve_times(model, x, contexts)
     name = task.__name__ + "".join(f", `{key}={value}`" for key, value in options.items())
-    measure.print_row(name, *[*errors, "", ""][:3], seconds, again, rebuilt, again / rebuilt)
+    measure.print_row(
+        name, *[*errors, "", ""][:3], seconds, again, rebuilt, again / rebuilt, failures
+    )
 
 
 def time_steps(dim, batch, **shape):
@@ -97,7 +101,9 @@ def main():
         time_steps(dim, batch)
     time_steps(8, 128, monotone=1)
     time_steps(8, 128, lipschitz=1)
-    measure.print_header("task", "cnfjax", "PICNN", "lpcf", "s", "re-solve, ms", "rebuild", "ratio")
+    measure.print_header(
+        "task", "cnfjax", "PICNN", "lpcf", "s", "re-solve, ms", "rebuild", "ratio", "failures"
+    )
     for task in context_tasks.TASKS:
         compare(task, lpcf)
     compare(context_tasks.pendulum4, lpcf, strong_convexity=0)

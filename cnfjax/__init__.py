@@ -10,9 +10,11 @@ from cnfjax.certify.bounds import Envelope, bounds, envelope
 from cnfjax.certify.jensen import jensen_gap
 from cnfjax.certify.steepest import SteepestSlope, lipschitz_lower_bound
 from cnfjax.data.weights import from_weights
+from cnfjax.fitting.cuts import SimplificationReport, from_cuts, simplify
 from cnfjax.fitting.fit import fit
 from cnfjax.fitting.fit.report import FitReport, History
 from cnfjax.fitting.fit.ridge import self_tuning_ridge
+from cnfjax.fitting.hull import HullReport, convex_hull
 from cnfjax.fitting.nets import Recipe, ball_net, box_net, simplex_net, uniform_recipe
 from cnfjax.fitting.reconstruct import reconstruct
 from cnfjax.fitting.reconstruct.report import ReconstructionReport
@@ -47,6 +49,7 @@ from cnfjax.models import (
 )
 from cnfjax.models.cores.relu_mlp import ExtremumMLP, ReluMLP
 from cnfjax.models.regrid import regrid
+from cnfjax.oracles import Optimization, optimize
 
 __version__ = "0.1.0"
 
@@ -58,9 +61,11 @@ __all__ = [
     "FitReport",
     "Functional",
     "History",
+    "HullReport",
     "Layer",
     "MaxAffine",
     "Model",
+    "Optimization",
     "Optimum",
     "Params",
     "Recipe",
@@ -68,6 +73,7 @@ __all__ = [
     "RefinementReport",
     "RegressionReport",
     "ReluMLP",
+    "SimplificationReport",
     "Solution",
     "SteepestSlope",
     "Witness",
@@ -81,8 +87,10 @@ __all__ = [
     "box_net",
     "conjugate",
     "constrain",
+    "convex_hull",
     "envelope",
     "fit",
+    "from_cuts",
     "from_directions",
     "from_weights",
     "init",
@@ -96,6 +104,7 @@ __all__ = [
     "maximum",
     "minimize",
     "minimum",
+    "optimize",
     "planes",
     "product_bound",
     "prox",
@@ -108,6 +117,7 @@ __all__ = [
     "save",
     "self_tuning_ridge",
     "simplex_net",
+    "simplify",
     "spaces",
     "to_cnf",
     "to_cvxpy",

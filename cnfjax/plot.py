@@ -21,6 +21,7 @@ from cnfjax.interop.expressions import planes
 from cnfjax.models import AffineMap, Model
 from cnfjax.models.base import require_model
 from cnfjax.models.on_host import split_on_host
+from cnfjax.oracles import Optimization
 
 __all__ = ["contours", "directions", "history", "slice"]
 
@@ -166,13 +167,20 @@ def directions(
     return ax
 
 
-def history(report: FitReport, *, ax: Axes | None = None) -> Axes:
-    """The training and held-out errors of the best network in a report from `fit`."""
-    if not isinstance(report, FitReport):
+def history(report: FitReport | Optimization, *, ax: Axes | None = None) -> Axes:
+    """The errors of the best network in a report from `fit`, or both bounds from `optimize`."""
+    if not isinstance(report, FitReport | Optimization):
         raise ValueError(
-            f"report must be the second result of `fit`, not a {type(report).__name__}."
+            "report must be the second result of `fit`, or that of `optimize`, not a "
+            f"{type(report).__name__}."
         )
     ax = ax or _new_axes()
+    if isinstance(report, Optimization):
+        for values, label in zip(report.history.T, ("best value", "proved bound"), strict=True):
+            ax.plot(values, drawstyle="steps-post", label=label)
+        ax.set(xlabel="calls", ylabel="objective")
+        ax.legend()
+        return ax
     ax.plot(report.history.steps, report.history.training, label="training")
     ax.plot(report.history.steps, report.history.held_out, label="held out")
     ax.set(xlabel="step", ylabel="error", yscale="log")

@@ -11,10 +11,9 @@
 # ---
 
 # %% [markdown]
-# # The portfolio of least CVaR, from 500 evaluations
+# # The portfolio of least CVaR, and one within a limit
 #
-# CVaR is the mean of the worst 5% of daily losses. Pretend that it is costly, with no gradient.
-# We learn it, minimise the model, evaluate near that minimiser, and repeat. The prices of the 20
+# CVaR is the mean of the worst 5% of daily losses. Pretend that it is costly. The prices of the 20
 # stocks are those that the skfolio developers ship with their package.
 
 # %%
@@ -38,41 +37,62 @@ def cvar(weights):
     return np.sort(weights @ losses.T)[:, -worst_days:].mean(1)
 
 
-# %% [markdown]
-# Each round minimises the model in a box around the best portfolio so far, since it is too hopeful
-# where it has no samples. It then draws portfolios around that minimiser. Both shrink as it goes.
+def cvar_and_gradient(weights):
+    gradients = losses[np.argsort(weights @ losses.T)[:, -worst_days:]].mean(1)
+    return (gradients * weights).sum(1), gradients
 
-# %%
-rng = np.random.default_rng(0)
-x = rng.dirichlet(np.ones(stocks), 100)
-y = cvar(x)
-for radius in np.geomspace(0.4, 0.03, 16):
-    model, _ = cnfjax.reconstruct(x, y)
-    lower, upper = (x[y.argmin()] - radius / 2).clip(0), x[y.argmin()] + radius / 2
-    found = cnfjax.minimize(model, lower=lower, upper=upper, A_eq=np.ones(stocks), b_eq=1)
-    centre = found.x / found.x.sum()
-    near = centre + radius * (rng.dirichlet(np.full(stocks, 0.3), 24) - centre)
-    batch = np.vstack([centre, near])
-    x, y = np.vstack([x, batch]), np.append(y, cvar(batch))
-    print(f"{len(y)} evaluations: the model promised {found.value:.4f}; the best is {y.min():.4f}")
 
 # %% [markdown]
-# The true minimum is a linear program over all 3,269 days, which a user of a costly function would
-# not have.
+# ## The least CVaR
+#
+# With gradients, `optimize` proves how near it is. With values alone it takes many more calls, and
+# proves nothing. The true minimum is a linear program over all 3,269 days, which a user of a costly
+# function would not have.
 
 # %%
+simplex = {"lower": 0, "upper": 1, "A_eq": np.ones((1, stocks)), "b_eq": [1]}
+proved = cnfjax.optimize(cvar_and_gradient, **simplex)
+searched = cnfjax.optimize(cvar, **simplex, budget=500)
+print(proved, searched, sep="\n")
+
 weights = cp.Variable(stocks, nonneg=True)
-objective = cp.sum_largest(losses @ weights, worst_days) / worst_days
-least = cp.Problem(cp.Minimize(objective), [cp.sum(weights) == 1]).solve(cp.CLARABEL)
-print(f"The true minimum is {least:.4f}, which is {y.min() - least:.4f} less")
-assert y.min() - least < 0.01
+true_risk, budget = cp.sum_largest(losses @ weights, worst_days) / worst_days, cp.sum(weights) == 1
+least = cp.Problem(cp.Minimize(true_risk), [budget]).solve(cp.CLARABEL)
+print(f"The true minimum is {least:.6f}")
+assert proved.bound <= least <= proved.value <= least * (1 + 1e-4)
+assert proved.calls <= 60
+assert searched.value - least < 0.01
+
+# %% [markdown]
+# ## The best return within a limit
+#
+# Cuts lie below the risk, so a limit on them can be breached. The hull of the same samples lies
+# above it, so a limit on that is safe. The best return lies between the two. Each round adds the
+# portfolio that the cuts chose, which closes the gap.
+
+# %%
+LIMIT, returns = 2.4, -252 * losses.mean(0)
+
+
+def best_within(risk):
+    cp.Problem(cp.Maximize(returns @ weights), [risk <= LIMIT, budget]).solve(cp.CLARABEL)
+    return weights.value.clip(0) / weights.value.clip(0).sum()
+
+
+x = proved.samples[0]
+for _ in range(15):
+    cuts = cnfjax.from_cuts(x, *cvar_and_gradient(x))
+    x = np.vstack([x, best_within(cnfjax.to_cvxpy(cuts, weights))])
+hull, _ = cnfjax.convex_hull(x, cvar(x), lipschitz=np.linalg.norm(losses, axis=1).max())
+chosen = {"cuts": x[-1], "hull": best_within(cnfjax.to_cvxpy(hull, weights))}
+chosen["true"] = best_within(true_risk)
+for name, portfolio in chosen.items():
+    print(f"{name}: return {returns @ portfolio:.2f}% a year, CVaR {cvar(portfolio[None])[0]:.4f}")
+assert cvar(chosen["hull"][None])[0] <= LIMIT
 
 figure, axes = plt.subplots(1, 2, figsize=(12, 4), layout="constrained")
-axes[0].plot(y - least, ".", color="0.7")
-axes[0].plot(np.minimum.accumulate(y) - least)
-axes[0].set(xlabel="evaluation", ylabel="CVaR above the minimum, %", yscale="log")
-chosen = pd.DataFrame({"found": x[y.argmin()], "true": weights.value}, prices.columns)
-chosen.plot.bar(ylabel="weight", ax=axes[1])
+cnfjax.plot.history(proved, ax=axes[0])
+pd.DataFrame(chosen, prices.columns).plot.bar(ylabel="weight", ax=axes[1])
 
 plot = Path("build/portfolio.png")
 plot.parent.mkdir(exist_ok=True)

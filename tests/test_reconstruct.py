@@ -13,7 +13,7 @@ from scipy.optimize import LinearConstraint, milp
 
 from cnfjax import ball_net, lipschitz_bound, reconstruct
 from cnfjax.fitting.interpolation import gradients as spline
-from cnfjax.fitting.reconstruct import thinning
+from cnfjax.fitting.interpolation import thinning
 from cnfjax.host import kernel as host_kernel
 from cnfjax.host import progress
 from tests.references import random_convex, relative_rmse, seeds

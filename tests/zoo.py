@@ -58,6 +58,12 @@ _MODELS = {
     "strongly convex": lambda: _raw_smooth(strong_convexity=0.5),
     "raw monotone": lambda: scrambled(cnfjax.init(KEY, 3, widths=(3,), planes=4, monotone=1), 2),
     "trainable subspace": lambda: cnfjax.to_params(specimen("subspace")),
+    "hull": lambda: cnfjax.convex_hull(
+        np.sin(np.arange(36).reshape(12, 3) ** 2),
+        np.cos(np.arange(12)),
+        lipschitz=3,
+        monotone=[1, 0, 0],
+    )[0],
     "maximum of a sum": lambda: cnfjax.maximum(
         specimen("strongly convex") + specimen("network in Gram"), specimen("trainable smooth"), 9
     ),
@@ -73,7 +79,7 @@ _OTHERS = {
 MODELS, EVERYTHING = list(_MODELS), [*_MODELS, *_OTHERS]
 CONCAVE = {"concave fields", "smooth in RKHS", "cold and nested"}
 CURVED = {"smooth in RKHS", "cold and nested", "trainable smooth"}
-CURVED |= {"raw smooth", "strongly convex", "maximum of a sum"}
+CURVED |= {"raw smooth", "strongly convex", "maximum of a sum", "hull"}
 
 
 @functools.cache

@@ -71,6 +71,12 @@ class _Pass(Ops[Array]):
     def sum_squares(self, h: Array) -> Array:
         return self._units(Squares, h[None])
 
+    def lower_hull(self, h: Array, points: Array, values: Array, rays: Array, rate: Array) -> Array:
+        raise ValueError(
+            "A hull of several variables is solved on the host, so it has no calculus in JAX. Use "
+            "`minimize` or `to_cvxpy`, or take its tangents with `simplify`."
+        )
+
     def _terms(self, kind: type[Units], h: Array, temperatures: Array, weights: Array) -> Array:
         runs = h.reshape(len(weights), -1, *h.shape[1:])
         return self.affine(weights[None], None, self._units(kind, runs, temperatures[:, None]))

@@ -21,7 +21,8 @@ if TYPE_CHECKING:
 def planes(model: Model) -> tuple[Floats, Floats]:
     """The planes of a piecewise-linear model in your units, as cuts for any solver.
 
-    The model is `max_k (sum(slopes[k] * x) + intercepts[k])`; if it is concave, the minimum.
+    The model is `max_k (sum(slopes[k] * x) + intercepts[k])`; if it is concave, the minimum. For a
+    `convex_hull` they are its facets, which equal it between its samples.
 
     Returns:
         The slopes, each shaped like an input, and the intercepts, as NumPy arrays in float64.
@@ -35,12 +36,13 @@ def planes(model: Model) -> tuple[Floats, Floats]:
     require_model(model)
     frame, core = split_on_host(model)
     program = Program.of(core.precompose(frame.map_from(Frame.identity(frame.element_shape))))
+    program = program._replace(stages=[stage.as_planes() for stage in program.stages])
     output = program.output.matrix.toarray()
     slopes, intercepts = output[:, : frame.size], program.output.constants
     if not program.is_linear or output.size > frame.size + 1:
         raise ValueError(
-            "model is a network, and not one maximum of planes. Use `to_cvxpy`; or for cuts, take "
-            "its value and `jax.grad` at any points."
+            "model is a network, and not one maximum of planes. Use `to_cvxpy`, or take its "
+            "tangents with `simplify`."
         )
     for stage in program.stages:
         slopes = slopes + output[0, -1] * stage.matrix.toarray()

@@ -66,4 +66,4 @@ class _Blocks(Ops[Any]):
         raise NotImplementedError("A partly convex model is a sum of smooth terms.")
 
     logsumexp = smooth_norm = record  # type: ignore[assignment]
-    group_max = max_affine = concatenate  # type: ignore[assignment]
+    group_max = max_affine = lower_hull = concatenate  # type: ignore[assignment]

@@ -2,18 +2,22 @@
 
 import functools
 import operator
+from collections.abc import Callable
 from typing import Any, NamedTuple, Self
 
 import numpy as np
 from scipy import sparse
 
 from cnfjax.arrays import Floats
+from cnfjax.interop.hull_stage import HullStage
 from cnfjax.interop.stages import Maxima, Norms, Squares, Stage
 from cnfjax.models import Core, Model, partitions
 from cnfjax.models.frame import Frame
 from cnfjax.models.on_host import split_on_host
 from cnfjax.models.ops import Ops
 from cnfjax.models.partitions import Groups
+from cnfjax.precision import SINGLE
+from cnfjax.solvers.hull import LowerHull
 
 
 class Affine(NamedTuple):
@@ -119,6 +123,16 @@ class _Builder(Ops[Affine]):
     def sum_squares(self, h: Affine) -> Affine:
         return self._stage(Squares, h, np.zeros(1))
 
+    def lower_hull(self, h: Affine, points: Any, values: Any, rays: Any, rate: Any) -> Affine:
+        # A solver sees heights in the units of the values, and a table of order one.
+        spread, width = np.ptp(values) or 1.0, np.linalg.norm(points.std(0)) or 1.0
+        table = points / width, (values - values.min()) / spread, rays / width
+        kind = functools.partial(
+            HullStage, hull=LowerHull(*table, SINGLE), rate=rate * width / spread
+        )
+        scaled = Affine(h.matrix * (spread / width), h.constants * (spread / width))
+        return self.affine(None, values.min(), self._stage(kind, scaled, np.array([spread])))
+
     def _weighted_sum(
         self, kind: type[Stage], h: Affine, temperatures: Floats, weights: Floats
     ) -> Affine:
@@ -127,7 +141,7 @@ class _Builder(Ops[Affine]):
         terms = self._stage(kind, self.affine(inside, None, h), weights * temperatures)
         return self.affine(np.ones((1, len(weights))), None, terms)
 
-    def _stage(self, kind: type[Stage], h: Affine, temperatures: Floats) -> Affine:
+    def _stage(self, kind: Callable[..., Stage], h: Affine, temperatures: Floats) -> Affine:
         self.stages.append(kind(padded(h.matrix, self.size), h.constants, temperatures))
         self.size += len(temperatures)
         return self.last(len(temperatures))

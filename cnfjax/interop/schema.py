@@ -12,6 +12,7 @@ from cnfjax.models.architectures.base import Direct, Unconstrained
 from cnfjax.models.architectures.contextual import Contextual
 from cnfjax.models.architectures.shaped import Shaped
 from cnfjax.models.architectures.smooth import Smooth
+from cnfjax.models.cores.hull import Hull
 from cnfjax.models.cores.logsumexp import LogSumExp
 from cnfjax.models.cores.maximum import Maximum
 from cnfjax.models.cores.quadratic import Quadratic
@@ -61,6 +62,7 @@ KINDS: dict[str, type] = {name: kind for name, (kind, _) in _VERSION_1.items()} 
     "PartlyConvex": PartlyConvex,
     "Limits": Limits,
     "Box": Box,
+    "Hull": Hull,
 }
 
 

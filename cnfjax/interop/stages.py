@@ -41,7 +41,12 @@ class Stage(abc.ABC):
 
     def recession(self) -> "Stage":
         """What it becomes far out, in the directions where that is finite."""
-        return type(self)(self.matrix, 0 * self.constants, 0 * self.temperatures)
+        zeros = {"constants": 0 * self.constants, "temperatures": 0 * self.temperatures}
+        return dataclasses.replace(self, **zeros)
+
+    def as_planes(self) -> "Stage":
+        """A maximum of planes in its place, if it is one where it matters."""
+        return self
 
     @abc.abstractmethod
     def values(self, heights: Floats) -> Floats: ...
@@ -50,9 +55,8 @@ class Stage(abc.ABC):
     def conjugate(self, duals: Floats) -> tuple[Floats, Floats]:
         """A `p` near `duals` and a cost, with `phi(h) >= p . h - cost` for all `h`."""
 
-    @staticmethod
     @abc.abstractmethod
-    def expression(heights: Any, temperatures: Floats, sizes: Floats) -> Any:
+    def expression(self, heights: Any, temperatures: Floats, sizes: Floats) -> Any:
         """In CVXPY. `sizes` are about those of the values."""
 
 

@@ -21,6 +21,7 @@ from cnfjax.models.cores.sum import Sum, join_planes
 from cnfjax.models.frame import Frame, add
 from cnfjax.models.functional import Functional
 from cnfjax.models.inputs import read_element
+from cnfjax.numerics import namespace
 from cnfjax.spaces import Euclidean
 
 
@@ -120,6 +121,11 @@ def _extremum(terms: tuple[Any, ...], concave: bool) -> Model:
         raise ValueError(f"{name} needs at least one model.")
     if any(m.frame.concave != concave and not _is_affine(m.convex_core) for m in models):
         raise ValueError(f"{name} takes {shape} models and numbers. For the others, use `{other}`.")
+    leaves = jax.tree.leaves((models, limits))
+    is_concrete = not any(isinstance(leaf, jax.core.Tracer) for leaf in leaves)
+    if is_on_host := is_concrete and all(model.convex_core.is_one_table for model in models):
+        # Cuts are added a few at a time, and JAX would compile for each new number of them.
+        models, limits = jax.tree.map(np.asarray, (models, limits))
     frame, cores = _in_one_frame(models, concave)
 
     def above_offset(level: Any) -> Any:
@@ -131,13 +137,15 @@ def _extremum(terms: tuple[Any, ...], concave: bool) -> Model:
         level = above_offset(limit)
         # Adding the offset back must not round to the wrong side of the number.
         is_short = frame.sign * (frame.from_core(level) - limit) < 0
-        level += jnp.where(is_short, jnp.finfo(level.dtype).eps * abs(level), 0)
-        cores.append(MaxAffine(jnp.zeros((1, *cores[0].element_shape), level.dtype), level[None]))
+        level += namespace(level).where(is_short, jnp.finfo(level.dtype).eps * abs(level), 0)
+        flat: Any = np.zeros((1, *cores[0].element_shape), level.dtype)
+        cores.append(MaxAffine(flat, level[None]))
 
     members = [m for core in cores for m in (core.members if isinstance(core, Maximum) else [core])]
-    if planes := [member.planes() for member in members if isinstance(member, MaxAffine)]:
+    tables = [member for member in members if isinstance(member, MaxAffine)]
+    if planes := [table.planes() for table in (jax.device_get(tables) if is_on_host else tables)]:
         others = [member for member in members if not isinstance(member, MaxAffine)]
-        members = [*others, MaxAffine(*join_planes(planes))]
+        members = [*others, MaxAffine(*jax.device_put(join_planes(planes)))]
     return _joined(frame, Maximum(tuple(members)) if len(members) > 1 else members[0])
 
 

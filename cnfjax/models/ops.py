@@ -13,8 +13,8 @@ T = TypeVar("T")
 class Ops(abc.ABC, Generic[T]):
     """A `T` is a vector of convex functions of the input: numbers, expressions or graph nodes.
 
-    A matrix has negative entries only where it multiplies affine functions. `smooth_norm` and
-    `sum_squares` take only affine functions.
+    A matrix has negative entries only where it multiplies affine functions. `smooth_norm`,
+    `sum_squares` and `lower_hull` take only affine functions.
     """
 
     @abc.abstractmethod
@@ -46,3 +46,7 @@ class Ops(abc.ABC, Generic[T]):
     @abc.abstractmethod
     def sum_squares(self, h: T) -> T:
         """`|h|^2 / 2`."""
+
+    @abc.abstractmethod
+    def lower_hull(self, h: T, points: Array, values: Array, rays: Array, rate: Array) -> T:
+        """`min w . values + rate |h - w . points - m . rays|`, for `w` in the simplex, `m >= 0`."""

@@ -12,6 +12,7 @@ from jax import Array
 
 from cnfjax.kernel import max_affine
 from cnfjax.models import partitions
+from cnfjax.models.hull_values import hull_values
 from cnfjax.models.ops import Ops
 from cnfjax.models.partitions import Groups
 from cnfjax.numerics import contract, frozen, lengths, namespace
@@ -53,6 +54,9 @@ class Values(Ops[Array]):
     def sum_squares(self, h: Array) -> Array:
         return (h**2).sum(0, keepdims=True) / 2
 
+    def lower_hull(self, h: Array, points: Array, values: Array, rays: Array, rate: Array) -> Array:
+        return hull_values(points, values, rays, rate, h.T)[None]
+
 
 class Recession(Values):
     """`lim f(s x) / s` as `s` grows: the core with no constants and no smoothing."""
@@ -72,6 +76,11 @@ class Recession(Values):
     def sum_squares(self, h: Array) -> Array:
         xp = namespace(h)
         return xp.where((h != 0).any(0, keepdims=True), xp.inf, xp.zeros_like(h[:1]))
+
+    def lower_hull(self, h: Array, points: Array, values: Array, rays: Array, rate: Array) -> Array:
+        if not len(rays):
+            return rate * lengths(h.T)[None]
+        return super().lower_hull(h, 0 * points[:1], 0 * values[:1], rays, rate)
 
 
 class AxisRecession(Recession):

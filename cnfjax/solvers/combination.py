@@ -25,12 +25,17 @@ class Table(NamedTuple):
 
     Attributes:
         spreads: The points' size along each axis; along a thin one, far above their rounding.
+        masses: 1 for a point; 0 for a ray, whose weight is free of the sum. `None` for all ones.
     """
 
     points: Floats
     values: Floats
     lipschitz: float
     spreads: Floats
+    masses: Floats | None = None
+
+    def masses_of(self, rows: Indices) -> Floats:
+        return np.ones(rows.shape) if self.masses is None else self.masses[rows]
 
 
 class Combination(NamedTuple):
@@ -65,21 +70,24 @@ class _Frame:
 
     def __init__(self, table: Table, faces: _Faces, drop: float | None) -> None:
         self.faces, self.lipschitz, self.each = faces, table.lipschitz, np.arange(len(faces.rows))
-        self.slot = faces.weights.argmax(1) if drop is None else 0 * self.each
+        self.masses = table.masses_of(faces.rows)
+        self.slot = (faces.weights * self.masses).argmax(1) if drop is None else 0 * self.each
         base = faces.rows[self.each, self.slot]
         self.point, self.value = table.points[base], table.values[base] - (drop or 0)
         self.edges = table.points[faces.rows] - self.point[:, None]
-        self.rises = table.values[faces.rows] - self.value[:, None]
+        if table.masses is not None:
+            self.edges = np.where(self.masses[..., None] > 0, self.edges, table.points[faces.rows])
+        self.rises = table.values[faces.rows] - self.masses * self.value[:, None]
         self.rises[self.each, self.slot] = 0
         self.is_full = np.all(faces.used, axis=1, keepdims=True)
 
-    def locate(self, points: Floats) -> tuple[Floats, Floats]:
+    def locate(self, points: Floats, mass: Floats | float = 1.0) -> tuple[Floats, Floats]:
         """The barycentric coordinates of the nearest points on the faces, and what is left."""
-        weights, left = np.zeros(self.rises.shape), points - self.point
+        weights, left = np.zeros(self.rises.shape), points - np.reshape(mass, (-1, 1)) * self.point
         for _ in range(2):
             more = np.einsum("bkr,br->bk", self.faces.duals, left)
             weights, left = weights + more, left - np.einsum("bk,bkr->br", more, self.edges)
-        weights[self.each, self.slot] += 1 - weights.sum(1)
+        weights[self.each, self.slot] += mass - (self.masses * weights).sum(1)
         return weights, np.where(self.is_full, 0, left)
 
     def best(self, targets: Floats) -> tuple[Floats, Floats, NDArray[np.bool_]]:
@@ -89,7 +97,7 @@ class _Frame:
         missed = self.rises - np.einsum("bkr,br->bk", self.edges, slopes)
         slopes += np.einsum("bk,bkr->br", missed, self.faces.duals)
         uphill = np.einsum("bkr,br->bk", self.faces.duals, slopes)
-        uphill[self.each, self.slot] -= uphill.sum(1)
+        uphill[self.each, self.slot] -= (self.masses * uphill).sum(1)
         weights, left = self.locate(targets[:, :-1])
         left = np.column_stack([left, targets[:, -1]])
 
@@ -136,7 +144,7 @@ def lowest_combination(
     frame, signed = _Frame(table, found, drop), _is_signed(slots, drop)
     exact, _, is_steep = frame.best(targets)
     options = [
-        _feasible(w, signed)
+        _feasible(w, signed, frame.masses)
         for w in (np.where(is_steep[:, None], found.weights, exact), found.weights)
     ]
     is_better = frame.cost(options[0], targets) < frame.cost(options[1], targets)
@@ -160,12 +168,13 @@ def _step(
     is_blocked = lengths < np.where(is_steep, np.inf, 1)
     weights += np.where(is_blocked, lengths, ~is_steep)[:, None] * moves
 
-    depths, newcomers = _deepest(table, slopes[:, :-1], ~is_blocked)
-    depths += frame.value - np.einsum("br,br->b", slopes[:, :-1], frame.point)
+    intercepts = frame.value - np.einsum("br,br->b", slopes[:, :-1], frame.point)
+    depths, newcomers = _deepest(table, slopes[:, :-1], intercepts, ~is_blocked)
     is_member = (used & (rows == newcomers[:, None])).any(1)
     joins = ~is_blocked & ~is_steep & (depths > accuracy) & ~is_member
-    shares, left = frame.locate(table.points[newcomers])
-    edges = table.points[newcomers] - frame.point
+    mass = table.masses_of(newcomers)
+    shares, left = frame.locate(table.points[newcomers], mass)
+    edges = table.points[newcomers] - mass[:, None] * frame.point
     swaps = joins & (_squares(left / spreads) <= _DEPENDENT**2 * _squares(edges / spreads))
     # A newcomer that lies in the face takes over weight until another sample has none.
     is_needed = shares > _DEPENDENT * np.abs(shares).max(1, keepdims=True)
@@ -189,11 +198,16 @@ def _step(
     return slopes, ~changes
 
 
-def _deepest(table: Table, slopes: Floats, is_asked: NDArray[np.bool_]) -> tuple[Floats, Indices]:
-    """The largest `slope . x - y` over the samples, and which has it."""
+def _deepest(
+    table: Table, slopes: Floats, intercepts: Floats, is_asked: NDArray[np.bool_]
+) -> tuple[Floats, Indices]:
+    """The most that each plane passes above a sample, or rises along a ray, and which that is."""
     depths, deepest = np.zeros(len(slopes)), np.zeros(len(slopes), np.intp)
-    lifted = np.vstack([table.points.T, -table.values])
-    planes, asked = np.column_stack([slopes, np.ones(len(slopes))]), np.flatnonzero(is_asked)
+    lifted = np.vstack(
+        [table.points.T, -table.values, table.masses_of(np.arange(len(table.values)))]
+    )
+    planes = np.column_stack([slopes, np.ones(len(slopes)), intercepts])
+    asked = np.flatnonzero(is_asked)
     for part in np.array_split(asked, 1 + len(asked) * len(table.values) // 2**16):
         scores = planes[part] @ lifted
         deepest[part] = scores.argmax(1)
@@ -214,9 +228,9 @@ def _is_signed(slots: int, drop: float | None) -> NDArray[np.bool_]:
     return (np.arange(slots) == 0) & (drop is not None)
 
 
-def _feasible(weights: Floats, signed: NDArray[np.bool_]) -> Floats:
+def _feasible(weights: Floats, signed: NDArray[np.bool_], masses: Floats) -> Floats:
     weights = np.where(signed, 0, np.maximum(weights, 0))
-    totals = weights.sum(1, keepdims=True)
+    totals = (masses * weights).sum(1, keepdims=True)
     return weights + signed * (1 - totals) if signed.any() else weights / totals
 
 

@@ -17,8 +17,8 @@ from cnfjax.fitting.interpolation.planes import (
     from_gradients,
     from_values,
 )
+from cnfjax.fitting.interpolation.thinning import few_planes
 from cnfjax.fitting.reconstruct.report import ReconstructionReport
-from cnfjax.fitting.reconstruct.thinning import few_planes
 from cnfjax.host.kernel import HostKernel, planes_lipschitz_bound
 from cnfjax.host.progress import tracker
 from cnfjax.kernel import Implementation, search_named

@@ -20,7 +20,7 @@ class EvaluationLog:
         self.element, self.columns = candidates.nearest.shape[1:], candidates.columns
         self.entries: list[list[Numbers]] = []
         if samples is not None:
-            self._enter_earlier(samples)
+            self.enter_earlier(samples)
         self.earlier = len(self.entries)
 
     @property
@@ -67,7 +67,7 @@ class EvaluationLog:
         if len(set(map(len, self.entries))) > 1:
             warn("Only some of the samples have gradients, so none was used or kept.")
 
-    def _enter_earlier(self, samples: Any) -> None:
+    def enter_earlier(self, samples: Any) -> None:
         if not isinstance(samples, tuple | list) or len(samples) not in (2, 3):
             raise ValueError("samples must be (x, y) or (x, y, gradients), like `report.samples`.")
         x, y, gradients = samples[0], samples[1], samples[2] if len(samples) == 3 else None
@@ -81,7 +81,7 @@ class EvaluationLog:
         element = read_samples(x, y, gradients, concave=False, dtype=np.dtype(float)).origin.shape
         if element != self.element:
             raise ValueError(
-                f"The points in samples are shaped {element}, and the candidates {self.element}."
+                f"The points in samples are shaped {element}, and the others {self.element}."
             )
         self.entries += [
             [part.take([row]) for part in parts] for row in range(len(parts[0].nearest))

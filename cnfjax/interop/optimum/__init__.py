@@ -23,7 +23,7 @@ class Optimum(NamedTuple):
 
     Attributes:
         x: Shaped like an input, in float64; `None` if the problem is infeasible or unbounded.
-        value: The model's value there, in float64; otherwise an infinity.
+        value: The model's value there, plus any `cost . x`, in float64; otherwise an infinity.
         status: `"optimal"`, `"infeasible"`, `"unbounded"`, or `"inaccurate"`, with a warning,
             if none of those could be shown.
     """
@@ -36,6 +36,7 @@ class Optimum(NamedTuple):
 def minimize(
     model: Model,
     *,
+    cost: ArrayLike | None = None,
     lower: ArrayLike | None = None,
     upper: ArrayLike | None = None,
     A_ub: ArrayLike | None = None,
@@ -50,6 +51,7 @@ def minimize(
 
     Args:
         model: Any convex model or raw parameters.
+        cost: The partial derivatives of a linear term to add.
         lower: A bound on `x`; one number, or one for each entry.
         upper: Likewise.
         A_ub: With `b_ub`, the constraints `A_ub @ x <= b_ub`. A row is shaped like `x`, or flat.
@@ -63,12 +65,13 @@ def minimize(
         >>> found.status, round(found.value, 5)
         ('optimal', 6.0)
     """
-    return _optimum(model, False, (lower, upper), (A_ub, b_ub), (A_eq, b_eq))
+    return _optimum(model, False, cost, (lower, upper), (A_ub, b_ub), (A_eq, b_eq))
 
 
 def maximize(
     model: Model,
     *,
+    cost: ArrayLike | None = None,
     lower: ArrayLike | None = None,
     upper: ArrayLike | None = None,
     A_ub: ArrayLike | None = None,
@@ -77,41 +80,58 @@ def maximize(
     b_eq: ArrayLike | None = None,
 ) -> Optimum:
     """The global maximum of a concave model. The arguments are those of `minimize`."""
-    return _optimum(model, True, (lower, upper), (A_ub, b_ub), (A_eq, b_eq))
+    return _optimum(model, True, cost, (lower, upper), (A_ub, b_ub), (A_eq, b_eq))
 
 
-def _optimum(model: Model, concave: bool, box: Any, below: Any, equal: Any) -> Optimum:
+def _optimum(model: Model, concave: bool, cost: Any, box: Any, below: Any, equal: Any) -> Optimum:
     require_model(model)
     frame, core = split_on_host(model)
     if frame.concave != concave:
         kind, call = ("convex", "minimize") if concave else ("concave", "maximize")
         raise ValueError(f"model is {kind}, so only `{call}` is a convex problem.")
     element, columns, sign = frame.element_shape, frame.columns, frame.sign
-    low = for_each_entry("lower", in_column_order("lower", box[0], columns), -np.inf, element)
-    high = for_each_entry("upper", in_column_order("upper", box[1], columns), np.inf, element)
-    rows = (*_read_rows("ub", below, model), False), (*_read_rows("eq", equal, model), True)
-    if ((low > high) | (low == np.inf) | (high == -np.inf)).any():
+    cost = read_cost(cost, element, columns)
+    if (region := read_region(element, columns, box, below, equal)) is None:
         return Optimum(None, sign * np.inf, "infeasible")
 
     try:
         check_values(model)
     except ValueError as error:
         raise ValueError(f"model is not admissible, so it has no optimum: {error}.") from None
-    program = Program.of(core.precompose(frame.map_from(frame.in_entries())))
-    x, value, status = least(program, frame.origin.ravel(), Region.of(low, high, *rows))
+    core, origin = core.precompose(frame.map_from(frame.in_entries())), frame.origin.ravel()
+    program = Program.of(core.add_affine(sign * cost) if cost.any() else core)
+    x, value, status = least(program, origin, region)
+    value += sign * float(cost @ origin)
     if status == "inaccurate":
         warn("x could not be shown to be feasible and optimal; it may be off.")
     return Optimum(None if x is None else x.reshape(element), frame.from_core(value), status)
 
 
-def _read_rows(kind: str, given: Any, model: Model) -> tuple[Any, Floats]:
-    (matrix, limits), element = given, model.element_shape
-    size = int(np.prod(element))
+def read_cost(cost: Any, element: tuple[int, ...], columns: Any) -> Floats:
+    cost = for_each_entry("cost", in_column_order("cost", cost, columns), 0, element)
+    return finite_array("cost", cost)
+
+
+def read_region(
+    element: tuple[int, ...], columns: Any, box: Any, below: Any, equal: Any
+) -> Region | None:
+    """`None` if the box is empty."""
+    low = for_each_entry("lower", in_column_order("lower", box[0], columns), -np.inf, element)
+    high = for_each_entry("upper", in_column_order("upper", box[1], columns), np.inf, element)
+    rows = [
+        (*_read_rows(k, g, element, columns), k == "eq") for k, g in (("ub", below), ("eq", equal))
+    ]
+    is_empty = ((low > high) | (low == np.inf) | (high == -np.inf)).any()
+    return None if is_empty else Region.of(low, high, *rows)
+
+
+def _read_rows(kind: str, given: Any, element: tuple[int, ...], columns: Any) -> tuple[Any, Floats]:
+    (matrix, limits), size = given, int(np.prod(element))
     if (matrix is None) != (limits is None):
         raise ValueError(f"A_{kind} and b_{kind} go together; pass both or neither.")
     if matrix is None:
         return np.empty((0, size)), np.empty(0)
-    matrix = in_column_order(f"A_{kind}", matrix, model.frame.columns)
+    matrix = in_column_order(f"A_{kind}", matrix, columns)
     matrix = finite_array(f"A_{kind}", matrix.toarray() if sparse.issparse(matrix) else matrix)
     limits = finite_array(f"b_{kind}", limits).ravel()
     rows = [(len(limits),)] + [()] * (len(limits) == 1)

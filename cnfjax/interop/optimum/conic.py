@@ -73,10 +73,13 @@ def attempts(
     dim, output = len(x), program.output.matrix.toarray()[0]
     _, locals_ = _at(program, x - origin)
     effects, spread = np.abs(output[:dim]), 0.0
+    largest = 0 * effects
     for local in locals_:
         slopes = local.stage.matrix[:, :dim].toarray().reshape(*local.heights.shape, dim)
         effects = effects + local.slope * _typical(slopes).sum(0)
+        largest = np.maximum(largest, local.slope * np.abs(slopes).max((0, 1)))
         spread += local.slope * _typical(local.depths).sum()
+    effects = np.where(effects > 0, effects, largest)
     units = 1 / np.where(effects > 0, effects, effects.max() or 1)
     warmth = sum(float(stage.temperatures.sum()) for stage in program.stages)
     scale = (warmth + spread) / dim or 1.0

@@ -1,0 +1,65 @@
+"""A lower convex hull's values in JAX. Each is a small convex program, solved on the host.
+
+Its steep facets need float64 whatever the model's type, so this is a callback.
+"""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from cnfjax.numerics import contract, lengths
+from cnfjax.solvers.hull import LowerHull
+
+
+@jax.custom_jvp
+def hull_values(points: Array, values: Array, rays: Array, rate: Array, targets: Array) -> Array:
+    return _solved(points, values, rays, rate, targets)[0]
+
+
+@hull_values.defjvp
+def _jvp(primals: tuple[Array, ...], tangents: tuple[Array, ...]) -> tuple[Array, Array]:
+    """At the best weights, their change changes nothing to first order."""
+    _, slopes, rows, weights = _solved(*jax.lax.stop_gradient(primals))
+
+    def parts(points: Array, values: Array, rays: Array, _: Array, targets: Array) -> Any:
+        left = targets - contract("bk,bkd->bd", weights, jnp.vstack([points, rays])[rows])
+        return (weights * jnp.pad(values, (0, len(rays)))[rows]).sum(1), left
+
+    rise, step = parts(*tangents)
+    change = rise + (slopes * step).sum(1) + tangents[3] * lengths(parts(*primals)[1])
+    return hull_values(*primals), change
+
+
+def _solved(points: Array, values: Array, rays: Array, rate: Array, targets: Array) -> Any:
+    (count, dim), dtype = targets.shape, targets.dtype
+    slots = min(dim, len(points) + len(rays)) + 1
+    shapes = ((count,), dtype), ((count, dim), dtype), ((count, slots), np.int32)
+    results = [jax.ShapeDtypeStruct(*shape) for shape in (*shapes, ((count, slots), dtype))]
+    arguments = points, values, rays, rate, targets
+    return jax.pure_callback(_on_host, results, *arguments, vmap_method="expand_dims")
+
+
+def _on_host(*arguments: Any) -> list[np.ndarray]:
+    """`vmap` has put its axes first, with a length of 1 where it does not map."""
+    *hull, targets = arguments = tuple(map(np.asarray, arguments))
+    axes, dtype = hull[-1].ndim, targets.dtype
+    if any(set(array.shape[:axes]) - {1} for array in hull):
+        indices = range(max(map(len, arguments)))
+        found = [_on_host(*(array[index % len(array)] for array in arguments)) for index in indices]
+        return list(map(np.stack, zip(*found, strict=True)))
+    points, values, rays, rate = (np.asarray(array[(0,) * axes], float) for array in hull)
+    flat = targets.reshape(-1, targets.shape[-1]).astype(float)
+    is_finite = np.isfinite(flat).all(1, keepdims=True)
+    solver = LowerHull(points, values, rays, float(np.finfo(dtype).eps))
+    heights, slopes, rows, weights = solver.at(np.where(is_finite, flat, 0), float(rate))
+    spare = (0, 0), (0, min(flat.shape[1], len(points) + len(rays)) - solver.rank)
+    results = (
+        np.where(is_finite[:, 0], heights, np.nan).astype(dtype),
+        np.where(is_finite, slopes, np.nan).astype(dtype),
+        np.pad(rows, spare).astype(np.int32),
+        np.pad(weights, spare).astype(dtype),
+    )
+    return [array.reshape(*targets.shape[:-1], *array.shape[1:]) for array in results]

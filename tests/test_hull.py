@@ -1,0 +1,132 @@
+"""`convex_hull` against linear and conic programs."""
+
+import cvxpy as cp
+import jax
+import numpy as np
+import pytest
+from scipy.optimize import linprog
+
+import cnfjax
+from cnfjax import convex_hull, spaces
+
+pytestmark = pytest.mark.quick_compile
+
+
+def by_highs(queries, x, y):
+    rows = np.vstack([x.T, np.ones(len(x))])
+    return np.array([linprog(y, A_eq=rows, b_eq=np.append(z, 1)).fun for z in queries])
+
+
+def by_clarabel(queries, x, y, rate, signs, matrix):
+    weights, free, z = (
+        cp.Variable(len(x), nonneg=True),
+        cp.Variable(x.shape[1], nonneg=True),
+        cp.Parameter(x.shape[1]),
+    )
+    cost = y @ weights + rate * cp.norm(matrix @ (z - x.T @ weights + cp.multiply(signs, free)))
+    problem = cp.Problem(cp.Minimize(cost), [cp.sum(weights) == 1])
+    return np.array([problem.solve(cp.CLARABEL) for z.value in queries])
+
+
+def table(dim, count=40, seed=0):
+    """Not convex; and mixtures of its rows, some near the edge."""
+    rng = np.random.default_rng(seed)
+    x = rng.normal(size=(count, dim))
+    return x, np.square(x).mean(1) + rng.random(count), rng.dirichlet([0.1] * count, 30) @ x
+
+
+def test_a_table_is_joined_by_chords():
+    model, report = convex_hull([-8, -3, 0, -1], [9, 0, 4, 5])
+    found = cnfjax.minimize(model)
+    assert (found.x, found.value) == pytest.approx((-3, 0), abs=1e-6)
+    assert report.lipschitz == pytest.approx(1.8, 1e-4)
+    np.testing.assert_allclose(model([-9, -5.5, 1]), [10.8, 4.5, 5.8], 1e-4)
+    np.testing.assert_allclose(report.gaps, [0, 0, 0, 7 / 3], atol=1e-5)
+    flat = convex_hull([-8, -3, 0], [9, 0, 4], lipschitz=1, monotone=1)[0]
+    np.testing.assert_allclose(flat([-9, -3, 0]), [0, 0, 3], atol=1e-5)
+
+
+@pytest.mark.parametrize("dim", [1, 2, 4, 20])
+def test_between_the_samples_it_is_the_linear_programs(dim, tmp_path):
+    x, y, queries = table(dim, 40 + 3 * dim)
+    units = np.geomspace(1, 100, dim)
+    model, report = convex_hull(x * units + 500, y + 30)
+    expected = by_highs(queries, x, y) + 30
+    assert report.estimated == (dim == 20)
+    np.testing.assert_allclose(model(queries * units + 500), expected, atol=2e-4)
+    np.testing.assert_allclose(report.gaps, y - by_highs(x, x, y), atol=2e-4)
+    cnfjax.save(tmp_path / "hull", model)
+    np.testing.assert_array_equal(cnfjax.load(tmp_path / "hull")(queries), model(queries))
+
+    cost = np.cos(np.arange(dim)) / 20 / units
+    found, totals = cnfjax.minimize(model, cost=cost), y + 30 + (x * units + 500) @ cost
+    assert found[1:] == (pytest.approx(totals.min(), abs=1e-4), "optimal")
+    if dim == 20:
+        with pytest.raises(ValueError, match="simplify"):
+            cnfjax.planes(model)
+        return
+    slopes, intercepts = cnfjax.planes(model)
+    heights = (queries * units + 500) @ slopes.reshape(-1, dim).T + intercepts
+    np.testing.assert_allclose(heights.max(1), expected, atol=2e-4)
+
+
+@pytest.mark.parametrize("seed", range(6))
+def test_everywhere_it_is_the_conic_programs(seed):
+    x, y, _ = table(3, seed=seed)
+    rng, sign = np.random.default_rng(seed), (-1) ** seed
+    x = x if seed % 3 else x - x.mean(1, keepdims=True)
+    signs, queries = rng.integers(-1, 2, 3) * (seed > 1), 2 * rng.normal(size=(30, 3))
+    space = spaces.Sobolev([0, 0.5, 2]) if seed > 3 else spaces.Euclidean(3)
+    options = {"monotone": sign * signs, "concave": sign < 0, "space": space}
+    model, _ = convex_hull(x, sign * y, lipschitz=1.5, **options)
+    expected = by_clarabel(queries, x, y, 1.5, signs, space.to_coordinates(np.eye(3)).T)
+    np.testing.assert_allclose(sign * model(queries), expected, atol=1e-5)
+    assert 1.499 < cnfjax.lipschitz_bound(model) <= 1.5
+
+
+def test_a_frontier_has_the_efficiencies_of_dea():
+    rng = np.random.default_rng(0)
+    inputs = rng.uniform(1, 9, (30, 2)) * [1, 1e4]
+    outputs = inputs.prod(1) ** 0.3 * rng.uniform(0.6, 1, 30)
+    model, report = convex_hull(inputs, outputs, concave=True, monotone=1)
+    best = [-linprog(-outputs, inputs.T, row, np.ones((1, 30)), [1]).fun for row in inputs]
+    np.testing.assert_allclose(outputs + report.gaps, best, 1e-4)
+    slopes, intercepts = cnfjax.planes(model)
+    np.testing.assert_allclose((inputs @ slopes.T + intercepts).min(1), best, 1e-4)
+    assert model([99, 1e6]) == pytest.approx(outputs.max(), 1e-5)
+
+
+def test_a_limit_on_the_hull_of_a_risk_is_never_breached():
+    rng = np.random.default_rng(0)
+    losses, gains = rng.standard_t(4, (200, 20)) * np.linspace(1, 3, 20), np.linspace(1, 2, 20)
+    x = np.vstack([np.eye(20), rng.dirichlet(np.ones(20), 200)])
+
+    def cvar(weights):
+        return np.sort(weights @ losses.T)[..., -10:].mean(-1)
+
+    model, _ = convex_hull(x, cvar(x))
+    others = rng.dirichlet(np.full(20, 0.5), 30)
+    assert (model(others) >= cvar(others)).all()
+    np.testing.assert_allclose(model(others), by_highs(others, x, cvar(x)), 1e-4)
+    weights = cp.Variable(20, nonneg=True)
+    risk = cnfjax.to_cvxpy(model, weights)
+    cp.Problem(cp.Maximize(gains @ weights), [risk <= 2.4, cp.sum(weights) == 1]).solve(cp.CLARABEL)
+    assert cvar(weights.value) <= risk.value == pytest.approx(2.4, 1e-4)
+
+
+def test_it_has_no_calculus_in_jax_but_its_tangents_have():
+    x, y, queries = table(2)
+    model = convex_hull(x, y)[0]
+    with pytest.raises(ValueError, match="simplify"):
+        cnfjax.prox(model, queries)
+    np.testing.assert_allclose(cnfjax.simplify(model, queries)[0](queries), model(queries), 1e-4)
+    assert np.isnan(jax.vmap(model)(np.float32([[0, 0], [np.nan, 0]]))).tolist() == [False, True]
+
+
+@pytest.mark.parametrize(
+    "x", [[[1.0, 2.0]], [[1.0, 2.0]] * 2, [[1.0, 2.0], [3.0, 4.0], [2.0, 3.0]]]
+)
+def test_degenerate_tables(x):
+    model, _ = convex_hull(x, 5 + np.arange(len(x)), lipschitz=2)
+    np.testing.assert_allclose(model([[1, 2], [-2, -2]]), [5, 15], 1e-5)
+    np.testing.assert_allclose(convex_hull(x, np.full(len(x), 5))[0]([[1, 2], [-2, -2]]), 5)
