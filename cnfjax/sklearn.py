@@ -43,7 +43,10 @@ class ConvexRegressor(RegressorMixin, BaseEstimator):
         monotone: +1, -1 or 0; one for all columns or one for each.
         slope_bounds: `(low, high)` for the partial derivatives.
         concave: Fit a concave function.
-        ridge: That of `regress`. The other drivers take only 0.
+        ridge: That of `regress`: a number or `"auto"`. The other drivers take only 0.
+        max_planes: That of `regress`.
+        homogeneous: That of `regress` and `reconstruct`.
+        interval: That of `regress`, for all rows alike. Pass one for each row to `fit`.
         context: For `"fit"`: the columns, by index or by name, in which the function need not be
             convex. `space`, `monotone` and `slope_bounds` are about the other columns.
         options: Any further arguments of the driver, such as `{"loss": "huber"}`.
@@ -64,7 +67,10 @@ class ConvexRegressor(RegressorMixin, BaseEstimator):
         monotone: ArrayLike | None = None,
         slope_bounds: SlopeBounds | None = None,
         concave: bool = False,
-        ridge: float = 0.0,
+        ridge: float | Literal["auto"] = 0.0,
+        max_planes: int | Literal["auto"] | None = None,
+        homogeneous: bool = False,
+        interval: tuple[float | None, float | None] | None = None,
         context: Sequence[int | str] | None = None,
         options: dict[str, Any] | None = None,
         random_state: int | np.random.RandomState | None = None,
@@ -77,25 +83,47 @@ class ConvexRegressor(RegressorMixin, BaseEstimator):
         self.slope_bounds = slope_bounds
         self.concave = concave
         self.ridge = ridge
+        self.max_planes = max_planes
+        self.homogeneous = homogeneous
+        self.interval = interval
         self.context = context
         self.options = options
         self.random_state = random_state
 
-    def fit(self, X: ArrayLike, y: ArrayLike, sample_weight: ArrayLike | None = None) -> Self:
+    def fit(
+        self,
+        X: ArrayLike,
+        y: ArrayLike,
+        sample_weight: ArrayLike | None = None,
+        *,
+        interval: tuple[ArrayLike | None, ArrayLike | None] | None = None,
+    ) -> Self:
         """For `"reconstruct"`, a weight only says whether its row is used."""
         if self.method not in _DRIVERS:
             raise ValueError(f"method must be one of {list(_DRIVERS)}, not {self.method!r}.")
-        if self.ridge and self.method != "regress":
-            raise ValueError(f'ridge is for method="regress", not for {self.method!r}.')
-        if self.context is not None and self.method != "fit":
-            raise ValueError(f'context is for method="fit", not for {self.method!r}.')
+        interval = self.interval if interval is None else interval
+        for name, is_set, methods in (
+            ("ridge", self.ridge, ["regress"]),
+            ("max_planes", self.max_planes is not None, ["regress"]),
+            ("interval", interval is not None, ["regress"]),
+            ("homogeneous", self.homogeneous, ["regress", "reconstruct"]),
+            ("context", self.context is not None, ["fit"]),
+        ):
+            if is_set and self.method not in methods:
+                raise ValueError(f'{name} is for method="{methods[0]}", not for {self.method!r}.')
         checked, values = validate_data(self, X, y, dtype="numeric", y_numeric=True)
         # A frame goes on as it is, since the driver reads its names and each column's type.
         x, context = self._split(checked if column_names(X) is None else X)
         shared = "space", "alpha", "lipschitz", "monotone", "slope_bounds", "concave"
         options = {name: getattr(self, name) for name in shared} | {"progress": False}
+        options |= {"homogeneous": True} if self.homogeneous else {}
         if self.method == "regress":
-            options |= {"weights": sample_weight, "ridge": self.ridge}
+            options |= {
+                "weights": sample_weight,
+                "ridge": self.ridge,
+                "max_planes": self.max_planes,
+            }
+            options["interval"] = interval
         elif self.method == "fit":
             options |= {"weights": sample_weight, "key": self._key(), "context": context}
         elif sample_weight is not None:

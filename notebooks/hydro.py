@@ -27,7 +27,7 @@ from scipy.optimize import linprog
 
 import cnfjax
 
-STAGES, ROUNDS = 5, 120
+STAGES, ROUNDS = 5, 250
 CAPACITY, START, DEMAND = np.array([100, 60, 40]), np.array([50, 30, 20]), [90, 110, 140, 150, 100]
 INFLOWS = np.outer([0.3, 1, 1.7], [20, 10, 5])
 

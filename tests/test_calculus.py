@@ -76,7 +76,7 @@ def test_bad_arguments_are_named(call, message):
 
 
 @slow
-@pytest.mark.parametrize("name", zoo.MODELS)
+@pytest.mark.parametrize("name", [name for name in zoo.MODELS if name != "hull"])
 def test_every_kind_of_model_agrees_with_clarabel(name, x64):
     model = -zoo.specimen(name) if name in zoo.CONCAVE else zoo.specimen(name)
     points = zoo.probes(model)

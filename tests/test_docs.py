@@ -12,7 +12,9 @@ EXAMPLES = {
 }
 
 
-SLOW = dict.fromkeys(["README.md", "calculus.md", "certificates.md", "loops.md"], pytest.mark.slow)
+SLOW = dict.fromkeys(
+    ["README.md", "calculus.md", "certificates.md", "context.md", "loops.md"], pytest.mark.slow
+)
 
 
 @pytest.mark.parametrize("page", [pytest.param(p, marks=SLOW.get(p, ())) for p in EXAMPLES])

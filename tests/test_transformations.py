@@ -24,6 +24,7 @@ CALLABLES = pytest.mark.parametrize(
     [
         pytest.param(n, marks=() if n in QUICK else pytest.mark.slow)
         for n in [*zoo.MODELS, "expansion"]
+        if n != "hull"  # a callback
     ],
 )
 

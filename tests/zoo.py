@@ -64,6 +64,11 @@ _MODELS = {
         lipschitz=3,
         monotone=[1, 0, 0],
     )[0],
+    "law-invariant": lambda: cnfjax.risk.measure(
+        losses := np.sin(np.arange(18).reshape(6, 3) ** 2),
+        np.log(np.exp(losses).mean(1)),
+        law_invariant=True,
+    )[0],
     "maximum of a sum": lambda: cnfjax.maximum(
         specimen("strongly convex") + specimen("network in Gram"), specimen("trainable smooth"), 9
     ),
@@ -71,6 +76,7 @@ _MODELS = {
 _OTHERS = {
     "space": lambda: spaces.RKHS(representer.Polynomial(3), GRID),
     "named": lambda: _placed(smooth_model(0), None, columns=("c", "a", "b")),
+    "raw with context": lambda: scrambled(_raw_smooth(context=2, lipschitz=2), 0),
     "named raw": lambda: cnfjax.to_params(specimen("named")),
     "expansion": lambda: representer.solve(
         representer.Gaussian(0.5), GRID, GRID**2, basis="constant"
@@ -94,6 +100,8 @@ def probes(item):
 
 
 def values_of(item):
+    if frame := getattr(item, "context_frame", None):
+        return np.asarray(item(probes(item), probes(frame)))
     return np.asarray(getattr(item, "norm", item)(probes(item)))
 
 

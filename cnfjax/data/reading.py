@@ -61,7 +61,9 @@ def read_samples(
     return samples_of(read_given(x, y, gradients, weights, space), concave, dtype, exact)
 
 
-def samples_of(given: Given, concave: bool, dtype: np.dtype, exact: bool = False) -> Samples:
+def samples_of(
+    given: Given, concave: bool, dtype: np.dtype, exact: bool = False, centred: bool = True
+) -> Samples:
     """If `exact`, a column is centred only where that loses none of its digits."""
     parts = [part for part in given[:3] if part is not None]
     shape, weights, space = given.x.nearest.shape, given.weights, given.space
@@ -73,7 +75,7 @@ def samples_of(given: Given, concave: bool, dtype: np.dtype, exact: bool = False
     check_resolution("y", y.nearest, dtype)
 
     sign = -1 if concave else 1
-    origin, offset = x.centre(dtype, exact), y.centre(dtype, exact)
+    origin, offset = (centred * part.centre(dtype, exact) + 0.0 for part in (x, y))
     magnitudes = abs(space.coordinate_matrix)
     return Samples(
         x=x,

@@ -1,8 +1,10 @@
 """Samples as the algorithms see them: checked, flat, distinct, centred, convex, in one order."""
 
+import dataclasses
 import functools
 from collections.abc import Callable
 from dataclasses import dataclass
+from typing import Any
 
 import jax
 import numpy as np
@@ -46,6 +48,7 @@ class Samples:
         residual: How far the points were moved, at most, to put them in a subspace.
         confinement: Orthonormal rows, if slopes are to be projected on that subspace too.
         context: Its rows as they were given, if it was.
+        bounds: The least and the greatest that a model's `values` may be, as two columns.
     """
 
     x: Numbers
@@ -69,6 +72,22 @@ class Samples:
     confinement: Floats | None = None
     given_whitening: Whitening | None = None
     context: Numbers | None = None
+    bounds: Floats | None = None
+
+    def take(self, rows: Any) -> "Samples":
+        """Some of them, in the same coordinates. Their whitening is their own."""
+        names = "points", "values", "partials", "rows", "weights", "bounds"
+        arrays: Any = {n: getattr(self, n)[rows] for n in names if getattr(self, n) is not None}
+        parts: Any = {
+            n: getattr(self, n).take(rows) for n in ("x", "y", "context") if getattr(self, n)
+        }
+        return dataclasses.replace(self, **arrays, **parts, given_whitening=None)
+
+    def about_zero(self) -> "Samples":
+        """With a whitening that is linear, for samples whose origin is zero."""
+        whitening = whiten(np.vstack([self.points, -self.points]), self.point_step)
+        whitening = whitening._replace(points=self.points @ whitening.to_user.T)
+        return dataclasses.replace(self, given_whitening=whitening)
 
     @property
     def elements(self) -> Floats:

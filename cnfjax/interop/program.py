@@ -10,7 +10,7 @@ from scipy import sparse
 
 from cnfjax.arrays import Floats
 from cnfjax.interop.hull_stage import HullStage
-from cnfjax.interop.stages import Maxima, Norms, Squares, Stage
+from cnfjax.interop.stages import Maxima, Norms, Squares, Stage, TailMeans
 from cnfjax.models import Core, Model, partitions
 from cnfjax.models.frame import Frame
 from cnfjax.models.on_host import split_on_host
@@ -132,6 +132,12 @@ class _Builder(Ops[Affine]):
         )
         scaled = Affine(h.matrix * (spread / width), h.constants * (spread / width))
         return self.affine(None, values.min(), self._stage(kind, scaled, np.array([spread])))
+
+    def tail_means(self, h: Affine, size: int, counts: tuple[int, ...], dtype: Any) -> Affine:
+        copies = sparse.vstack([h.matrix] * len(counts), format="csr")
+        heights = Affine(copies, np.tile(h.constants, len(counts)))
+        kind = functools.partial(TailMeans, counts=np.array(counts))
+        return self._stage(kind, heights, np.zeros(len(counts)))
 
     def _weighted_sum(
         self, kind: type[Stage], h: Affine, temperatures: Floats, weights: Floats

@@ -18,6 +18,7 @@ from cnfjax.models.cores.maximum import Maximum
 from cnfjax.models.cores.quadratic import Quadratic
 from cnfjax.models.cores.relu_mlp import ExtremumMLP, ReluMLP
 from cnfjax.models.cores.smooth_norm import SmoothNorm
+from cnfjax.models.cores.spectral import Spectral
 from cnfjax.models.cores.sum import Sum
 from cnfjax.models.expansion import Expansion
 from cnfjax.models.params import Units
@@ -63,6 +64,7 @@ KINDS: dict[str, type] = {name: kind for name, (kind, _) in _VERSION_1.items()} 
     "Limits": Limits,
     "Box": Box,
     "Hull": Hull,
+    "Spectral": Spectral,
 }
 
 

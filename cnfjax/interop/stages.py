@@ -8,7 +8,7 @@ import numpy as np
 from scipy import sparse
 from scipy.special import xlogy
 
-from cnfjax.arrays import Floats
+from cnfjax.arrays import Floats, Indices
 
 # At this temperature, relative to its planes, a log-sum-exp is their maximum to within rounding.
 _COLD = 1e-9
@@ -133,3 +133,30 @@ class Squares(Stage):
         import cvxpy as cp
 
         return cp.vec(cp.sum_squares(heights) / 2, order="C")
+
+
+@dataclasses.dataclass(frozen=True)
+class TailMeans(Stage):
+    """For each run, the mean of its `count` largest heights."""
+
+    counts: Indices
+
+    def values(self, heights: Floats) -> Floats:
+        sums = np.sort(heights)[:, ::-1].cumsum(1)
+        return sums[np.arange(self.runs), self.counts - 1] / self.counts
+
+    def conjugate(self, duals: Floats) -> tuple[Floats, Floats]:
+        """Each `p` is a probability with no entry above `1 / count`."""
+        most = 1 / self.counts[:, None]
+        p = duals.clip(0, most)
+        p /= np.maximum(p.sum(1, keepdims=True), 1)
+        room = most - p
+        lacking = (1 - p.sum(1, keepdims=True)) / np.maximum(room.sum(1, keepdims=True), 1e-300)
+        return p + room * lacking.clip(0, 1), np.zeros(self.runs)
+
+    def expression(self, heights: Any, temperatures: Floats, sizes: Floats) -> Any:
+        import cvxpy as cp
+
+        return cp.hstack(
+            [cp.sum_largest(heights[run], k) / k for run, k in enumerate(self.counts.tolist())]
+        )

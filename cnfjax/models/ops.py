@@ -1,13 +1,16 @@
 """The operations in which every core is written, so that each back end implements only these."""
 
 import abc
-from typing import Generic, TypeVar
+from typing import Any, Generic, TypeVar
 
+import numpy as np
 from jax import Array
 
 from cnfjax.models.partitions import Groups
 
 T = TypeVar("T")
+
+_MAX_SORTED = 64
 
 
 class Ops(abc.ABC, Generic[T]):
@@ -50,3 +53,29 @@ class Ops(abc.ABC, Generic[T]):
     @abc.abstractmethod
     def lower_hull(self, h: T, points: Array, values: Array, rays: Array, rate: Array) -> T:
         """`min w . values + rate |h - w . points - m . rays|`, for `w` in the simplex, `m >= 0`."""
+
+    def tail_means(self, h: T, size: int, counts: tuple[int, ...], dtype: Any) -> T:
+        """For each count, the mean of so many of the largest of `h`, which has this `size`.
+
+        For a back end that cannot sort, blocks merge in pairs. The sum of the `k` largest of two is
+        the greatest, over `i`, of that of `i` from one and `k - i` from the other.
+        """
+        if size > _MAX_SORTED:
+            raise ValueError(
+                f"Here a law-invariant measure takes {_MAX_SORTED} scenarios, not {size:,}. Use "
+                "`minimize` or `to_cvxpy`, or take its tangents with `simplify`."
+            )
+        units, sizes = np.eye(size, dtype=dtype), [1] * size
+        while len(sizes) > 1:
+            blocks = [np.pad(b, ((1, 0), (0, 0))) for b in np.split(units, np.cumsum(sizes)[:-1])]
+            pairs = list(zip(blocks[::2], [*blocks[1::2], 0 * units[:1]], strict=False))
+            sizes, width = [len(a) + len(b) - 2 for a, b in pairs], len(blocks[0])
+            rows = [
+                a[share] + b[k - share]
+                for (a, b), total in zip(pairs, sizes, strict=True)
+                for k in range(1, total + 1)
+                for share in np.arange(width).clip(k - len(b) + 1, min(k, len(a) - 1))
+            ]
+            h = self.group_max(self.affine(np.array(rows), None, h), width)  # type: ignore[arg-type]
+        means = units[np.array(counts) - 1] / np.array(counts, dtype)[:, None]
+        return self.affine(means, None, h)

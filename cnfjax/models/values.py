@@ -57,6 +57,12 @@ class Values(Ops[Array]):
     def lower_hull(self, h: Array, points: Array, values: Array, rays: Array, rate: Array) -> Array:
         return hull_values(points, values, rays, rate, h.T)[None]
 
+    def tail_means(self, h: Array, size: int, counts: tuple[int, ...], dtype: Any) -> Array:
+        # Measuring from the largest keeps the sums short, and a common level out of their rounding.
+        falling = -jnp.sort(-h, 0)
+        sums = jnp.cumsum(falling - falling[:1], 0)[np.array(counts) - 1]
+        return falling[:1] + sums / np.array(counts, dtype)[:, None]
+
 
 class Recession(Values):
     """`lim f(s x) / s` as `s` grows: the core with no constants and no smoothing."""

@@ -22,12 +22,14 @@ from cnfjax.data.samples import Samples, distinct_rows
 from cnfjax.fitting.reconstruct.report import ReconstructionReport
 from cnfjax.host.kernel import HostKernel, planes_lipschitz_bound
 from cnfjax.host.progress import tracker
-from cnfjax.models import Functional, MaxAffine, Model, apply
+from cnfjax.models import Core, Functional, MaxAffine, Model, apply, lipschitz_bound
 from cnfjax.models.base import require_model
+from cnfjax.models.cores.spectral import Spectral
 from cnfjax.models.inputs import read_points
 from cnfjax.notices import warn
 from cnfjax.precision import rounded_down
 from cnfjax.risk.scenarios import Positions, exact_probabilities
+from cnfjax.risk.spectra import Shortfalls, as_shortfalls
 
 __all__ = ["measure", "scenario_weights", "superhedging_price"]
 
@@ -37,6 +39,7 @@ def measure(
     risks: ArrayLike,
     *,
     coherent: bool = False,
+    law_invariant: bool = False,
     probabilities: ArrayLike | None = None,
     gradients: ArrayLike | None = None,
     tolerance: float | None = None,
@@ -48,6 +51,8 @@ def measure(
         losses: Shaped (positions, scenarios).
         risks: The risk of each position, in the same units.
         coherent: Make it positively homogeneous too.
+        law_invariant: Make it ignore the order of the scenarios, which must be equally likely. That
+            takes far fewer values.
         probabilities: Those of the scenarios; equal by default. Where the values leave a weighting
             open, it is the one nearest to these. A scenario of probability zero gets no weight.
         gradients: Each position's worst-case weighting of the scenarios, if it is known.
@@ -67,7 +72,7 @@ def measure(
         11.0
     """
     samples = _read(losses, risks, gradients, "losses", "risks")
-    return _learn(samples, coherent, probabilities, tolerance, progress)
+    return _learn(samples, coherent, probabilities, tolerance, progress, bool(law_invariant))
 
 
 def superhedging_price(
@@ -127,19 +132,34 @@ def _read(x: Any, y: Any, gradients: Any, x_name: str, y_name: str) -> Samples:
 
 
 def _learn(
-    samples: Samples, coherent: bool, probabilities: Any, tolerance: Any, progress: bool
+    samples: Samples,
+    coherent: bool,
+    probabilities: Any,
+    tolerance: Any,
+    progress: bool,
+    sorts: bool = False,
 ) -> tuple[Functional, ReconstructionReport]:
     tolerance = 0.0 if tolerance is None else positive_number("tolerance", tolerance, or_zero=True)
     kernel, prior = HostKernel("auto", tracker(progress)), _read_prior(probabilities, samples)
-    positions = Positions(samples, prior, bool(coherent), tolerance, kernel)
+    if sorts and np.ptp(prior) > 1e-4 * prior.mean():
+        raise ValueError(
+            "law_invariant=True is for equally likely scenarios; leave out probabilities."
+        )
+    kind, seen = (Shortfalls, as_shortfalls(samples)) if sorts else (Positions, samples)
+    positions = kind(seen, prior, bool(coherent), tolerance, kernel)
     weightings = positions.weightings()
     slopes = exact_probabilities(weightings, samples.dtype)
     slopes = slopes[distinct_rows(slopes)[0]]
     risks, intercepts = samples.values + samples.offset, np.zeros(len(slopes))
     if not coherent:
-        intercepts = -kernel.best_planes(slopes, samples.elements, -risks, "placing planes")[0]
+        intercepts = -kernel.best_planes(slopes, seen.elements, -risks, "placing planes")[0]
     arrays = slopes.astype(samples.dtype), rounded_down(intercepts, samples.dtype)
-    model = Functional(MaxAffine(*jax.device_put(arrays)), columns=samples.x.columns)
+    core: Core = MaxAffine(*jax.device_put(arrays))
+    if sorts:
+        used = np.flatnonzero(slopes.any(0))
+        mixtures, constants = jax.device_put((arrays[0][:, used], arrays[1]))
+        core = Spectral(mixtures, constants, tuple((used + 1).tolist()), len(prior))
+    model = Functional(core, columns=samples.x.columns)
     repair = positions.repair(weightings)
     warn_if_repair_is_large(samples, repair - tolerance)
 
@@ -161,7 +181,7 @@ def _learn(
         repair=repair,
         lipschitz=1.0,
         lipschitz_estimated=False,
-        model_lipschitz=planes_lipschitz_bound(model),
+        model_lipschitz=float((lipschitz_bound if sorts else planes_lipschitz_bound)(model)),
         converged=converged,
         distinct_samples=len(samples.rows),
         dimension=positions.whitening.rank,

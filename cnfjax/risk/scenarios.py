@@ -23,6 +23,8 @@ class Positions:
         residual: How far a position is from their affine hull.
     """
 
+    kind = ""
+
     def __init__(
         self, samples: Samples, prior: Floats, coherent: bool, tolerance: float, kernel: HostKernel
     ) -> None:
@@ -92,13 +94,16 @@ class Positions:
         """With little more slack than it needs, unless that is beyond noise."""
         slack, limit, rounding = 0.0, max(self.noise, self.tolerance), self.rounding
         while True:
-            found = nearest_mixture(vertices, normals, room + slack + rounding, aim, rounding)
+            found = self._mixture(vertices, normals, room + slack + rounding, aim)
             if found.excess <= rounding or slack == limit:
                 break
             slack = limit if slack >= self.noise else min(4 * (slack + found.excess), self.noise)
         if found.excess > 2 * rounding:
             raise self._refusal(sample, found.binding, found.excess)
         return found
+
+    def _mixture(self, vertices: Floats, normals: Floats, room: Floats, aim: Floats) -> Mixture:
+        return nearest_mixture(vertices, normals, room, aim, self.rounding)
 
     def _constraints(self, points: Floats, sample: int) -> tuple[Floats, Floats]:
         """A coherent measure's planes pass through zero, which is the last point."""
@@ -141,8 +146,9 @@ class Positions:
         others = np.setdiff1d(others, [sample, len(rows)])
         beside = f", beside rows {sorted(rows[others].tolist())}" if len(others) else ""
         given = "" if self.samples.partials is None else " with its gradient"
+        kind = self.kind + ("coherent" if self.coherent else "convex")
         return Contradiction(
-            f"No {'coherent' if self.coherent else 'convex'} risk measure has the value of row "
+            f"No {kind} risk measure has the value of row "
             f"{rows[sample]}{given}{beside}: it is off by about {excess:.3g}. Check that positions "
             "are losses and not profits, in the units of the values. For rounded or noisy values, "
             "pass a tolerance."

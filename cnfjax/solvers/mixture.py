@@ -23,10 +23,16 @@ class Mixture(NamedTuple):
 
 
 def nearest_mixture(
-    vertices: Floats, normals: Floats, room: Floats, aim: Floats, accuracy: float
+    vertices: Floats,
+    normals: Floats,
+    room: Floats,
+    aim: Floats,
+    accuracy: float,
+    on_weights: bool = False,
 ) -> Mixture:
     """Minimise `|g - aim|` over `g = weights @ vertices` with `normals @ g <= room`.
 
+    With `on_weights`, the constraints are `normals @ weights <= room`.
     The vertices should be of order one. Non-negative least squares takes thousands of them in few
     dimensions; constraints join it as stiff rows, as they are found to be broken.
     """
@@ -35,7 +41,8 @@ def nearest_mixture(
     lengths = np.maximum(lengths, 1e-9 * lengths.max() + 1e-300)
     working, shifts, corrections = np.empty(0, np.intp), np.empty(0), 0
     while True:
-        rows = normals[working] / lengths[working, None] @ vertices.T
+        rows = normals[working] / lengths[working, None]
+        rows = rows if on_weights else rows @ vertices.T
         system = np.block(
             [
                 [np.full((1, count), _STIFFNESS), np.zeros((1, len(working)))],
@@ -47,7 +54,7 @@ def nearest_mixture(
         target = np.concatenate([[_STIFFNESS], _STIFFNESS * limits, aim])
         weights, spare = np.split(nonnegative_least_squares(system, target), [count])
         weights /= weights.sum()
-        excess = normals @ (weights @ vertices) - room
+        excess = normals @ (weights if on_weights else weights @ vertices) - room
         broken = np.setdiff1d(np.flatnonzero(excess > accuracy), working)
         if len(broken):
             broken = broken[np.argsort(-excess[broken] / lengths[broken])[: dim + 8]]

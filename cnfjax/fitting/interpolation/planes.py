@@ -82,7 +82,7 @@ def from_values(problem: ReconstructionProblem, directions: Numbers | None) -> P
     if directions is not None:
         given, steps = samples.sign * directions.nearest, directions.steps(np.zeros(1))
         check_slopes("directions", given, steps, np.arange(len(given)), samples, shape)
-    _check_size(samples, int(shape.bounded.sum()))
+    check_size(samples, int(shape.bounded.sum()))
     found = subgradients(samples, shape, allowance, kernel)
     slopes = found.slopes if directions is None else samples.slopes(given)
     return planes_of(problem, slopes, found.lipschitz)._replace(
@@ -118,7 +118,7 @@ def _intercepts(problem: ReconstructionProblem, slopes: Floats) -> tuple[Floats,
     return -conjugate, touched
 
 
-def _check_size(samples: Samples, bounded: int) -> None:
+def check_size(samples: Samples, bounded: int) -> None:
     count, dim = samples.points.shape
     if max(count, 64) * bounded**3 > _MAX_BOX_WORK:
         raise ValueError(

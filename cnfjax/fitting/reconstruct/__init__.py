@@ -9,8 +9,9 @@ from cnfjax.arguments import positive_number
 from cnfjax.data import contradictions
 from cnfjax.data.constraints import SlopeBounds, read_constraints
 from cnfjax.data.diagnostics import warn_if_independent, warn_if_repair_is_large
-from cnfjax.data.reading import read_samples, read_slopes
+from cnfjax.data.reading import read_given, read_slopes, samples_of
 from cnfjax.data.subspace import restrict_to_subspace, subspace_summary
+from cnfjax.fitting.interpolation.homogeneous import through_zero
 from cnfjax.fitting.interpolation.planes import (
     Planes,
     ReconstructionProblem,
@@ -40,6 +41,7 @@ def reconstruct(
     monotone: ArrayLike | None = None,
     slope_bounds: SlopeBounds | None = None,
     concave: bool = False,
+    homogeneous: bool = False,
     implementation: Implementation = "auto",
     mesh: Mesh | None = None,
     progress: bool = True,
@@ -65,6 +67,7 @@ def reconstruct(
         slope_bounds: `(low, high)` for the partial derivatives; each one number, one for each
             entry, or None.
         concave: Reconstruct a concave function.
+        homogeneous: Give it `f(t x) = t f(x)` for `t >= 0`. It excludes `directions` and `alpha`.
         implementation: See `max_affine`. The work is in float64.
         mesh: See `max_affine`. With `gradients`, the tables that it splits are most of the work.
         progress: Show a bar on standard error for stages that take over a second.
@@ -88,18 +91,25 @@ def reconstruct(
     if tolerance is not None:
         tolerance = positive_number("tolerance", tolerance, or_zero=True)
     dtype = np.dtype(jnp.result_type(float))
-    samples = read_samples(x, y, gradients, concave=concave, dtype=dtype, space=space, exact=True)
+    if homogeneous and (directions is not None or alpha is not None):
+        raise ValueError("homogeneous=True chooses its own planes; leave out directions and alpha.")
+    rows = read_given(x, y, gradients, None, space)
+    samples = samples_of(rows, concave, dtype, exact=True, centred=not homogeneous)
     columns = samples.x.columns
     shape = read_constraints(samples.space, lipschitz, monotone, slope_bounds, concave, columns)
-    samples, shape = restrict_to_subspace(
-        samples, shape, alpha, gradients is not None or directions is not None
-    )
+    if homogeneous:
+        samples = samples.about_zero()
+    else:
+        has_slopes = gradients is not None or directions is not None
+        samples, shape = restrict_to_subspace(samples, shape, alpha, has_slopes)
     kernel = HostKernel(implementation, tracker(progress), mesh)
 
     # Raising the planes by half of their widest gap halves the error, so a gap may be almost
     # twice the tolerance; the rest is left for rounding.
     problem = ReconstructionProblem(samples, shape, 1.99 * (tolerance or 0), kernel)
-    if samples.partials is not None:
+    if homogeneous:
+        planes = through_zero(problem)
+    elif samples.partials is not None:
         planes = from_gradients(problem, samples.partials)
     else:
         given = None
@@ -119,7 +129,7 @@ def reconstruct(
     if alpha is None:
         warn_if_repair_is_large(samples, planes.repair - problem.allowance)
     if tolerance is not None:
-        planes = _within_tolerance(problem, planes, tolerance)
+        planes = _within_tolerance(problem, planes, tolerance, may_lift=not homogeneous)
 
     model = planes.model(samples)
     may_miss = directions is not None or alpha is not None
@@ -127,7 +137,9 @@ def reconstruct(
     return model, _report(problem, planes, model, asked)
 
 
-def _within_tolerance(problem: ReconstructionProblem, planes: Planes, tolerance: float) -> Planes:
+def _within_tolerance(
+    problem: ReconstructionProblem, planes: Planes, tolerance: float, may_lift: bool
+) -> Planes:
     samples, kernel, (slopes, intercepts, *_) = problem.samples, problem.kernel, planes
     points, values = samples.points, samples.values
     data_rounding = max(samples.data_rounding(slopes), min(planes.repair, samples.noise))
@@ -137,10 +149,10 @@ def _within_tolerance(problem: ReconstructionProblem, planes: Planes, tolerance:
     if (widest := values[worst] - reached[worst]) > 2 * tolerance + data_rounding + model_rounding:
         raise contradictions.out_of_reach(samples, worst, widest / 2, tolerance)
 
-    gap = max(2 * (tolerance - model_rounding), tolerance / 2) or data_rounding
+    gap = max((1 + may_lift) * (tolerance - model_rounding), tolerance / 2) or data_rounding
     kept = few_planes(points, values, slopes, intercepts, nearest, gap, kernel)
     reached, _ = kernel.best_planes(points, slopes[kept], intercepts[kept], "measuring gaps")
-    lift = (values - reached).max() / 2
+    lift = may_lift * (values - reached).max() / 2
     return planes._replace(slopes=slopes[kept], intercepts=intercepts[kept] + lift)
 
 

@@ -1,5 +1,6 @@
 """The report of `regress`."""
 
+import math
 from dataclasses import dataclass
 
 
@@ -13,7 +14,7 @@ class RegressionReport:
         objective: The weighted sum of its losses; for the squared loss, of its squared errors.
         gap: No function of the stated shape has an objective lower by more than this share (with
             `ridge`, counting its penalty). It is that of the model as returned, against functions
-            on V_d. A nearly exact fit counts as one that is off by 0.1%.
+            on V_d. A nearly exact fit counts as one that is off by 0.1%. NaN if `local`.
         lipschitz: A proven bound on the model's Lipschitz constant, `lipschitz_bound(model)`.
         converged: Whether the solver's own gap is at most 1e-5 (above 2,000 distinct points, 1e-3),
             and rounding the model has not spoiled the fit.
@@ -24,6 +25,10 @@ class RegressionReport:
         dimension: That of V_d, the subspace that was found for the samples.
         residual: The largest distance of a sample from it, in the norm of the space.
         planes: How many planes the model has.
+        ridge: Its strength, as given or chosen.
+        held_out_rmse: If something was chosen by `"auto"`, the weighted error on held-out points,
+            noise included, of fits to three quarters of them. Otherwise NaN.
+        local: Whether the optimum is only a local one, as with `max_planes`.
     """
 
     rmse: float
@@ -39,16 +44,23 @@ class RegressionReport:
     dimension: int
     residual: float
     planes: int
+    ridge: float = 0.0
+    held_out_rmse: float = math.nan
+    local: bool = False
 
     def __str__(self) -> str:
         loss = self.loss + ("" if self.delta is None else f", delta {self.delta:.3g}")
+        gap = "unknown: the optimum is local" if self.local else f"{self.gap:.2g}"
         lines = [
             f"Regression with {self.planes:,} planes on {self.distinct_samples:,} distinct samples",
             f"  error on the samples  RMSE {self.rmse:.3g}, largest {self.max_error:.3g}",
             f"  objective             {self.objective:.7g} ({loss})",
-            f"  optimality gap        {self.gap:.2g}, after {self.iterations} iterations",
+            f"  optimality gap        {gap}, after {self.iterations} iterations",
             f"  Lipschitz constant    at most {self.lipschitz:.6g}",
             f"  subspace              d = {self.dimension}, residual {self.residual:.3g}",
             f"  converged             {'yes' if self.converged else 'NO'}",
         ]
+        if not math.isnan(self.held_out_rmse):
+            held_out = f"RMSE {self.held_out_rmse:.3g}, with a ridge of {self.ridge:.3g}"
+            lines.insert(2, f"  held out              {held_out}")
         return "\n".join(lines)

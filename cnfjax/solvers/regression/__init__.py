@@ -1,7 +1,6 @@
 """Shape-constrained regression, by an interior-point method that generates its constraints."""
 
 from collections.abc import Iterable
-from typing import NamedTuple
 
 import numpy as np
 
@@ -9,35 +8,19 @@ from cnfjax.arrays import Floats, Indices
 from cnfjax.solvers.regression.duality import lower_bound
 from cnfjax.solvers.regression.neighbours import first_neighbours, renewed, under_all
 from cnfjax.solvers.regression.newton import Newton, Residuals
-from cnfjax.solvers.regression.problem import Problem, State
+from cnfjax.solvers.regression.problem import Problem, Solution, State
 
-# A cost near zero has no relative gap, so it counts as that of errors of this size.
-_SMALL_ERROR = 1e-3
 _PROXIMAL_WEIGHT = 1e-5
 _CORRECTORS = 3
 _PATIENCE = 4
 _MAX_COUPLINGS = 2**26  # N K^2, which is the work of assembling the Newton system
 
 
-class Solution(NamedTuple):
-    """Feasible fitted values and slopes, whose cost is within the share `gap` of the least.
-
-    No cost is below `lower`, and one below `floor` counts as that much in a gap.
-    """
-
-    fitted: Floats
-    slopes: Floats
-    gap: float
-    lower: float
-    floor: float
-    iterations: int
-
-
 def solve(problem: Problem, aim: float, iterations: Iterable[int]) -> Solution:
     """Stops at a gap of `aim`, when rounding ends the progress, or when `iterations` run out."""
     neighbours = first_neighbours(problem.points)
     state, masses = _start(problem, neighbours), problem.by_point(np.ones(1))
-    floor = masses.sum() * float(problem.loss(_SMALL_ERROR * np.array([-1, 1])).mean())
+    floor = problem.floor
     upper, lower, gaps = np.inf, 0.0, [np.inf] * _PATIENCE
     least_own_gap = np.inf
     for iteration in iterations:

@@ -15,7 +15,7 @@ _ROUNDS = 12
 def lower_bound(residuals: Residuals) -> float:
     problem, state, loss = residuals.problem, residuals.state, residuals.problem.loss
     # Without a ridge a slope is free, so the duals on it must sum to zero.
-    is_free = problem.ridge == 0
+    is_free = problem.ridge[0] == 0
     multipliers = _balanced(state.multipliers, residuals.normals[..., is_free])
     duals = np.einsum("nk,nkr->nr", multipliers, residuals.normals[..., ~is_free])
     # The loss's duals must cancel the others at each point. Those with most slack change most.
@@ -29,7 +29,7 @@ def lower_bound(residuals: Residuals) -> float:
     )
     quadratic = loss.curvature * problem.weights @ np.square(loss_duals)
     linear += duals.sum(0) @ problem.trend[~is_free]
-    quadratic += (np.square(duals) / problem.ridge[~is_free]).sum()
+    quadratic += (np.square(duals) / problem.ridge[:, ~is_free]).sum()
     scale = 1 / max(1, loss_duals.max() / loss.high, loss_duals.min() / loss.low)
     return float(scale * linear - scale**2 * quadratic / 2)
 

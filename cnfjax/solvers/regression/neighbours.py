@@ -21,7 +21,7 @@ def first_neighbours(points: Floats) -> Indices:
         return _along_a_line(points[:, 0])
     width, squares = neighbour_count(*points.shape), np.square(points).sum(1)
     rng, neighbours = np.random.default_rng(0), np.empty((len(points), width), np.intp)
-    for rows, distances in _blocks(points, 2 * points, -squares, squares):
+    for rows, distances in blocks(points, 2 * points, -squares, squares):
         scattered = rng.integers(len(points), size=(len(rows), width // 4))
         np.put_along_axis(distances, scattered, -np.inf, 1)
         distances[np.arange(len(rows)), rows] = np.inf
@@ -39,8 +39,8 @@ def _along_a_line(places: Floats) -> Indices:
 def under_all(points: Floats, fitted: Floats, slopes: Floats) -> tuple[Floats, Indices]:
     """Formula (3.1) at the points: values that are exactly convex, and the plane behind each."""
     zeros = np.zeros(len(points))
-    intercepts = np.concatenate([t.min(1) for _, t in _blocks(points, slopes, zeros, fitted)])
-    planes = np.concatenate([t.argmin(1) for _, t in _blocks(slopes, points, zeros, -intercepts)])
+    intercepts = np.concatenate([t.min(1) for _, t in blocks(points, slopes, zeros, fitted)])
+    planes = np.concatenate([t.argmin(1) for _, t in blocks(slopes, points, zeros, -intercepts)])
     return np.einsum("nr,nr->n", points, slopes[planes]) + intercepts[planes], planes
 
 
@@ -81,8 +81,8 @@ def _offers(
     squares = np.square(points).sum(1)
     offers, gaps = np.empty((len(points), trades), np.intp), np.empty((len(points), trades))
     for (rows, table), (_, apart) in zip(
-        _blocks(points, state.slopes, intercepts, state.fitted),
-        _blocks(points, 2 * points, -squares - _NEAR**2, squares),
+        blocks(points, state.slopes, intercepts, state.fitted),
+        blocks(points, 2 * points, -squares - _NEAR**2, squares),
         strict=True,
     ):
         # Until an iterate is feasible its slacks overstate the gaps. Outsiders get that credit too.
@@ -100,7 +100,7 @@ def _distances(points: Floats, others: Indices) -> Floats:
     return np.hypot(np.linalg.norm(points[others] - points[:, None], axis=2), _NEAR)
 
 
-def _blocks(
+def blocks(
     points: Floats, slopes: Floats, intercepts: Floats, fitted: Floats
 ) -> Iterator[tuple[Indices, Floats]]:
     """For a few planes at a time, how far each fitted value lies above each plane."""

@@ -58,7 +58,7 @@ class Newton:
         self.residuals, problem, state = residuals, residuals.problem, residuals.state
         self.proximal_weight = proximal_weight
         self.roots = np.sqrt(state.multipliers / state.slacks)
-        curvatures = np.tile(problem.ridge + proximal_weight, (len(state.slopes), 1))
+        curvatures = problem.ridge + proximal_weight
         if problem.radii is not None:
             curvatures += state.multipliers[:, -1:] / problem.radii**2
         own = np.sqrt(curvatures)[..., None] * np.eye(curvatures.shape[1])

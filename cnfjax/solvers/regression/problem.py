@@ -12,6 +12,9 @@ import numpy as np
 from cnfjax.arrays import Floats, Indices
 from cnfjax.solvers.subgradient import Halfspaces
 
+# A cost near zero has no relative gap, so it counts as that of errors of this size.
+_SMALL_ERROR = 1e-3
+
 
 class Loss(NamedTuple):
     """`e -> max(z e - curvature z^2 / 2)` over the duals `z` in `[low, high]`.
@@ -46,7 +49,10 @@ class Problem(NamedTuple):
         owners, values, weights: For each observation, its point and its data.
         radii: The slopes lie in the ellipsoid with these half axes, if given.
         ridge, trend: The cost includes `ridge * (slope - trend)^2 / 2` in each entry of each slope.
+            `ridge` has a row for each point.
         admit: Moves slopes that are nearly allowed to ones that are.
+        is_homogeneous: Every plane passes through zero.
+        bounds: The least and the greatest value at each point, as two columns.
     """
 
     points: Floats
@@ -59,6 +65,12 @@ class Problem(NamedTuple):
     ridge: Floats
     trend: Floats
     admit: Callable[[Floats], Floats]
+    is_homogeneous: bool = False
+    bounds: Floats | None = None
+
+    @property
+    def floor(self) -> float:
+        return float(self.weights.sum() * self.loss(_SMALL_ERROR * np.array([-1, 1])).mean())
 
     def cost(self, fitted: Floats, slopes: Floats) -> float:
         errors = self.values - fitted[self.owners]
@@ -70,6 +82,20 @@ class Problem(NamedTuple):
     def by_point(self, terms: Floats) -> Floats:
         """The weighted sum over each point's observations."""
         return np.bincount(self.owners, self.weights * terms, len(self.points)).astype(float)
+
+
+class Solution(NamedTuple):
+    """Feasible fitted values and slopes, whose cost is within the share `gap` of the least.
+
+    No cost is below `lower`, and one below `floor` counts as that much in a gap.
+    """
+
+    fitted: Floats
+    slopes: Floats
+    gap: float
+    lower: float
+    floor: float
+    iterations: int
 
 
 class State(NamedTuple):
