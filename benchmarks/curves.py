@@ -69,6 +69,16 @@ def main():
         )
         measure.print_row(name, kind, relative_error(model, x[500:], y[500:]), seconds)
 
+    measure.print_header("law-invariant, scenarios", "measure", "the same error", "s")
+    for scenarios in 20, 1000:
+        x = np.random.default_rng(0).normal(size=(1500, scenarios))
+        tail, entropic = np.sort(x)[:, -scenarios // 5 :], logsumexp(x, axis=1, b=1 / scenarios)
+        for kind, y in ("expected shortfall", tail.mean(1)), ("entropic", entropic):
+            (model, _), seconds = measure.timed(
+                lambda x=x, y=y: risk.measure(x[:500], y[:500], law_invariant=True, progress=False)
+            )
+            measure.print_row(scenarios, kind, relative_error(model, x[500:], y[500:]), seconds)
+
 
 if __name__ == "__main__":
     main()

@@ -1,12 +1,16 @@
 """`regress` beside CVXPY, at scale and on real data: `python -m benchmarks.regression`."""
 
 import argparse
+import itertools
+import warnings
+from functools import partial
 from pathlib import Path
 
 import numpy as np
 import pandas as pd
+from scipy.spatial.distance import cdist
 
-from benchmarks import measure
+from benchmarks import measure, targets
 from benchmarks.programs import convex_regression
 from benchmarks.reconstruction import cvar_samples
 from cnfjax import regress
@@ -43,6 +47,65 @@ def real_jobs(folder):
     print(f"{((bid <= prices) & (prices <= ask)).sum()} prices are between bid and ask")
 
 
+def real_ridges(folder):
+    """The RMSE on five folds, and the time of "auto" over that of no ridge."""
+    firms = pd.read_csv(folder / "finnish_electricity_firms.csv")
+    wages = pd.read_csv(folder / "cps1988_wages.csv")
+    calls = pd.read_csv(folder / "spx_options_2013-04-19.csv")
+    middles, spreads = (calls["ask.c"] + calls["bid.c"]) / 2, calls["ask.c"] - calls["bid.c"]
+    tables = {
+        "firms": (firms[["OPEX", "CAPEX"]], firms.Energy, None, {"concave": True, "monotone": 1}),
+        "wages": (wages[["Education", "Experience"]], wages.Wage, None, {"concave": True}),
+        "calls": (calls.strike, middles, None, {"slope_bounds": (-1, 0)}),
+        "calls, weighted": (calls.strike, middles, spreads**-2, {"slope_bounds": (-1, 0)}),
+    }
+    ridges = "auto", 0, 0.003, 0.03, 0.3, 3
+    measure.print_header("ridge", *ridges, "time of auto / none")
+    for name, (x, y, weights, shape) in tables.items():
+        folds, found = np.random.default_rng(1).permutation(len(y)) % 5, []
+        for ridge, fold in itertools.product(ridges, range(5)):
+            used = (folds != fold) * (1 if weights is None else weights)
+            with warnings.catch_warnings(action="ignore"):
+                fit = partial(regress, x, y, weights=used, ridge=ridge, progress=False, **shape)
+                (model, _), seconds = measure.timed(fit)
+            found.append((np.square(np.asarray(model(x)) - y)[folds == fold].sum(), seconds))
+        squares, seconds = np.reshape(found, (len(ridges), 5, 2)).sum(1).T
+        measure.print_row(name, *np.sqrt(squares / len(y)), seconds[0] / seconds[1])
+
+
+def lspa(x, y, count, restarts=10):
+    """Magnani and Boyd's least-squares partition algorithm: fit each cell, and find them anew."""
+    rng, rows, best = np.random.default_rng(0), np.column_stack([x, np.ones(len(x))]), (np.inf,)
+    for _ in range(restarts):
+        cells = cdist(x, rng.choice(x, count, replace=False)).argmin(1)
+        for _ in range(50):
+            parts = ((rows[cells == k], y[cells == k]) for k in np.unique(cells))
+            planes = np.array(
+                [np.linalg.solve(a.T @ a + 1e-6 * np.eye(a.shape[1]), a.T @ b) for a, b in parts]
+            )
+            cells, error = (
+                (rows @ planes.T).argmax(1),
+                np.square((rows @ planes.T).max(1) - y).sum(),
+            )
+            best = min(best, (error, planes), key=lambda pair: pair[0])
+    return lambda queries: (queries @ best[1][:, :-1].T + best[1][:, -1]).max(1)
+
+
+def few_planes():
+    measure.print_header("16 planes", "test error", "LSPA", "s", "LSPA, s")
+    for name, draw in list(targets.TASKS.items())[:8]:
+        x, y, queries, truth = draw(0)
+        calls = {
+            "ours": lambda x=x, y=y: regress(x, y, max_planes=16, progress=False)[0],
+            "LSPA": partial(lspa, x, y, 16),
+        }
+        models, seconds = measure.race(calls, rounds=1)
+        errors = (np.sqrt(np.mean(np.square(f(queries) - truth))) for f in models.values())
+        measure.print_row(
+            name, *(float(error / truth.std()) for error in errors), *seconds.values()
+        )
+
+
 def held_out_error(seed, **options):
     (x, y, _), (queries, truth, _) = cvar_samples(5, 500, seed), cvar_samples(5, 1000, 100 + seed)
     noisy = y + np.random.default_rng(seed).normal(0, 0.05, 500)
@@ -68,11 +131,15 @@ def main():
     measure.print_header("job", "objective", "gap", "iterations", "s, with compiling", "peak GiB")
     print_job("N = 5,000, d = 4", *noisy_bowl(5000, 4))
     print_job("N = 1,000, d = 4, quantile 0.9", *noisy_bowl(1000, 4), loss="quantile", quantile=0.9)
+    print_job("N = 100,000, d = 1", *noisy_bowl(10**5, 1))
+    print_job("N = 1,000,000, d = 10, 64 planes", *noisy_bowl(10**6, 10), max_planes=64)
     if folder:
         real_jobs(folder)
+        real_ridges(folder)
+    few_planes()
 
     measure.print_header("CVaR-5 with noise of 0.05", "median test RMSE", "best seed", "worst seed")
-    for options in {}, {"lipschitz": 5.48}, {"ridge": 0.02}:
+    for options in {}, {"lipschitz": 5.48}, {"ridge": 0.02}, {"ridge": "auto"}:
         errors = [held_out_error(seed, **options) for seed in range(10, 15)]
         measure.print_row(options or "no options", np.median(errors), min(errors), max(errors))
 

@@ -9,6 +9,8 @@ import numpy as np
 
 import cnfjax
 from cnfjax import Functional, MaxAffine, representer, spaces
+from cnfjax.models.partly_convex import PartlyConvex
+from cnfjax.models.retraction import Box, Limits
 from tests.references import network, scrambled, smooth_model
 
 GRID, KEY = np.array([0, 0.3, 1]), jax.random.key(0)
@@ -36,6 +38,15 @@ def _cold():
 
 def _raw_smooth(**options):
     return cnfjax.init_smooth(KEY, 3, hinges=2, norms=1, logsumexps=0, planes=3, **options)
+
+
+def _partly_convex():
+    """As `fit` makes them, which would take long."""
+    network = scrambled(_raw_smooth(context=2), 1)
+    box = Box(*(np.float32(a) for a in ([0], [9], np.eye(3, 1), np.eye(1, 3), np.zeros(3))))
+    arrays = map(np.float32, ([1], 2, np.eye(3)[::-1], np.eye(3), [1, 2], [0.5, 2]))
+    limits = Limits(box, np.float32(0.5))
+    return _placed(PartlyConvex((network,), *arrays, limits, columns=("u", "v")), None)
 
 
 _MODELS = {
@@ -77,6 +88,7 @@ _OTHERS = {
     "space": lambda: spaces.RKHS(representer.Polynomial(3), GRID),
     "named": lambda: _placed(smooth_model(0), None, columns=("c", "a", "b")),
     "raw with context": lambda: scrambled(_raw_smooth(context=2, lipschitz=2), 0),
+    "partly convex": _partly_convex,
     "named raw": lambda: cnfjax.to_params(specimen("named")),
     "expansion": lambda: representer.solve(
         representer.Gaussian(0.5), GRID, GRID**2, basis="constant"

@@ -55,7 +55,7 @@ def planes_through(
             return few
     if is_rough or len(fitted.points) > MAX_POINTS:
         return planes
-    return without_copies(planes, fitted.points, tolerance, kernel)
+    return without_copies(planes, fitted.points, tolerance / 4, kernel)
 
 
 def _chords(places: Floats, values: Floats, tolerance: float) -> Floats:

@@ -15,7 +15,7 @@ from cnfjax.solvers.regression.problem import Loss
 Fitter = Callable[[Samples, float, int | None], Planes]
 
 _FOLDS = 4
-_ENOUGH_HELD_OUT = 2000
+_ENOUGH_HELD_OUT = 600
 _MAX_ROWS = 2**16
 _COUNTS = 1, 2, 3, 4, 6, 8, 12, 16, 24, 32, 48, 64, 96, 128
 _RIDGES_TRIED = 5
@@ -48,11 +48,11 @@ class Validation:
             for training, held in self.splits:
                 planes = self.fitter(training, ridge, count)
                 errors = held.values - self.kernel.best_planes(held.points, *planes[:2], "")[0]
-                parts.append(
-                    np.stack([self.loss(errors), errors**2, 1 + 0 * errors]) @ held.weights
-                )
+                # Under their roots, uneven weights let no choice give up the light samples.
+                sums = np.stack([errors**2, 1 + 0 * errors]) @ held.weights
+                parts.append([self.loss(errors) @ held.weights**0.5, *sums])
             loss, squares, total = np.sum(parts, 0)
-            self.errors[ridge, count] = loss / total, (squares / total) ** 0.5
+            self.errors[ridge, count] = loss, (squares / total) ** 0.5
         return self.errors[ridge, count][0]
 
     def rmse(self, ridge: float, count: int | None) -> float:
