@@ -8,7 +8,7 @@ import cnfjax
 from benchmarks import oracles
 from cnfjax import optimize
 
-BOX = {"lower": [-2, -2], "upper": 3}
+BOX = {"lower": [-2, -2], "upper": [3, 4]}
 
 
 def bowl(x):

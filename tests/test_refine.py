@@ -124,7 +124,7 @@ def test_no_candidate_is_asked_twice():
         ({"budget": 0}, "budget must be"),
         ({"candidates": []}, "candidates is shaped"),
         ({"samples": CANDIDATES}, "samples must be"),
-        ({"samples": ([1, 2], [1, 2])}, r"shaped \(\), and the candidates \(2,\)"),
+        ({"samples": ([1, 2], [1, 2])}, r"shaped \(\), and the others \(2,\)"),
         ({"monotone": [1, 1, 1]}, "monotone has a part shaped"),
     ],
 )

@@ -192,7 +192,10 @@ def test_warnings_name_the_cause():
         ({"delta": 1}, 'Pass loss="huber"'),
         ({"loss": "quantile", "quantile": 90}, "between 0 and 1"),
         ({"ridge": -1}, "ridge must be"),
-        ({"x": np.arange(10_001), "y": np.arange(10_001)}, "10,001 distinct points.*`fit`"),
+        (
+            {"x": np.arange(10_001)[:, None] ** [1, 2], "y": np.arange(10_001)},
+            "10,001 distinct points.*`fit`",
+        ),
         ({"x": RNG.normal(size=(700, 100)), "y": np.ones(700)}, "700 distinct points.*`fit`"),
     ],
 )

@@ -122,7 +122,7 @@ def regress(
         if loss == "huber" and delta is None:
             delta = 1.345 * fitter.noise(samples, strength or 0.0, count if is_counted else 16)
             fitter = fitter._replace(loss=Loss(1, -delta, delta))
-        held_out = np.nan
+        held_out = None
         if strength is None or not is_counted:
             validation = Validation(samples, fitter.loss, fitter.roughly, kernel)
             count = count if is_counted else validation.best_count(strength or 0.0)

@@ -1,6 +1,5 @@
 """The report of `regress`."""
 
-import math
 from dataclasses import dataclass
 
 
@@ -27,7 +26,7 @@ class RegressionReport:
         planes: How many planes the model has.
         ridge: Its strength, as given or chosen.
         held_out_rmse: If something was chosen by `"auto"`, the weighted error on held-out points,
-            noise included, of fits to three quarters of them. Otherwise NaN.
+            noise included, of fits to three quarters of them. Otherwise None.
         local: Whether the optimum is only a local one, as with `max_planes`.
     """
 
@@ -45,7 +44,7 @@ class RegressionReport:
     residual: float
     planes: int
     ridge: float = 0.0
-    held_out_rmse: float = math.nan
+    held_out_rmse: float | None = None
     local: bool = False
 
     def __str__(self) -> str:
@@ -60,7 +59,7 @@ class RegressionReport:
             f"  subspace              d = {self.dimension}, residual {self.residual:.3g}",
             f"  converged             {'yes' if self.converged else 'NO'}",
         ]
-        if not math.isnan(self.held_out_rmse):
+        if self.held_out_rmse is not None:
             held_out = f"RMSE {self.held_out_rmse:.3g}, with a ridge of {self.ridge:.3g}"
             lines.insert(2, f"  held out              {held_out}")
         return "\n".join(lines)

@@ -55,10 +55,10 @@ class Validation:
             self.errors[ridge, count] = loss, (squares / total) ** 0.5
         return self.errors[ridge, count][0]
 
-    def rmse(self, ridge: float, count: int | None) -> float:
+    def rmse(self, ridge: float, count: int | None) -> float | None:
         """That of the nearest ridge that was tried."""
         if not self.errors:
-            return np.nan
+            return None
         tried = [key for key in self.errors if key[1] == count]
         nearest = min(tried, key=lambda key: abs(np.log((key[0] + 1e-9) / (ridge + 1e-9))))
         return float(self.errors[nearest][1])

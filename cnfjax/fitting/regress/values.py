@@ -200,7 +200,7 @@ def check_size(count: int, dim: int, sides: int, is_special: bool) -> None:
     entries = count * (neighbour_count(count, dim) + sides + dim) * dim
     if count > (_MAX_ON_A_LINE if dim == 1 else MAX_POINTS) or entries > _MAX_ENTRIES:
         raise ValueError(
-            f"x has {count:,} distinct points, too many for an exact `regress`: it takes "
+            f"x has {count:,} distinct points, too many for `regress`: exactly, it takes "
             f"{MAX_POINTS:,}, a million on a line, and fewer above 20 dimensions (1,800 in 50, "
             "500 in 100). Pass max_planes, or use `fit`; both take the same shapes."
         )
