@@ -2,13 +2,22 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 
-.PHONY: demo notebooks test test-slow lint benchmarks gpu-compile
+.DELETE_ON_ERROR:
+.PHONY: demo notebooks docs test test-slow lint benchmarks gpu-compile
 
 demo: $(VENV)/.examples $(VENV)/.prices
 	$(BIN)/python notebooks/quickstart.py
 
-notebooks: demo
-	ls notebooks/*.py | grep -v quickstart | xargs -n 1 -P 2 $(BIN)/python
+notebooks: $(VENV)/.examples $(VENV)/.prices
+	$(MAKE) -j 2 $(patsubst notebooks/%.py,build/%.txt,$(wildcard notebooks/*.py))
+
+# The site shows what each notebook printed, and its picture.
+build/%.txt: notebooks/%.py $(shell find cnfjax -name '*.py')
+	mkdir -p build
+	$(BIN)/python $< > $@
+
+docs: notebooks $(VENV)/.docs
+	$(BIN)/mkdocs build --strict
 
 test: $(VENV)/.test
 	$(BIN)/pytest -q -n 2 --dist worksteal -m "not slow"

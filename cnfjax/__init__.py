@@ -22,6 +22,7 @@ from cnfjax.fitting.refine import refine
 from cnfjax.fitting.refine.report import RefinementReport
 from cnfjax.fitting.regress import regress
 from cnfjax.fitting.regress.report import RegressionReport
+from cnfjax.interop.export import export
 from cnfjax.interop.expressions import planes, to_cvxpy
 from cnfjax.interop.files import load, save
 from cnfjax.interop.optimum import Optimum, maximize, minimize
@@ -89,6 +90,7 @@ __all__ = [
     "constrain",
     "convex_hull",
     "envelope",
+    "export",
     "fit",
     "from_cuts",
     "from_directions",

@@ -50,6 +50,11 @@ def slice(
         lipschitz: The function's constant. With exact `samples`, it adds the band from `bounds`.
         show_planes: Draw up to 200 planes of a piecewise-linear model, coloured as in `directions`.
         ax: Where to draw.
+
+    Example:
+        >>> from cnfjax import MaxAffine, plot
+        >>> plot.slice(MaxAffine([-1.0, 2.0], [0.0, 0.0]), -1, 1).get_ylabel()
+        'value'
     """
     require_model(model)
     element = model.element_shape
@@ -106,6 +111,11 @@ def contours(
         upper: The opposite corner. All other entries stay in the middle of the box.
         entries: Which to draw, counted in the flattened input.
         ax: Where to draw.
+
+    Example:
+        >>> from cnfjax import MaxAffine, plot
+        >>> plot.contours(MaxAffine([[1, 1], [1, -1], [-1, 0]], [0, 0, 0]), -1, 1).get_xlabel()
+        'x[0]'
     """
     require_model(model)
     low, high = _point("lower", lower, model), _point("upper", upper, model)
@@ -149,6 +159,11 @@ def directions(
         lipschitz: Draw the Euclidean ball of this radius.
         entries: Which two partial derivatives to draw.
         ax: Where to draw.
+
+    Example:
+        >>> from cnfjax import MaxAffine, plot
+        >>> plot.directions(MaxAffine([[1, 1], [1, -1], [-1, 0]], [0, 0, 0])).get_xlabel()
+        'slope in x[0]'
     """
     slopes, _ = _flat_planes(model)
     chosen, ax = _entries(entries, slopes.shape[1]), ax or _new_axes()
@@ -168,7 +183,14 @@ def directions(
 
 
 def history(report: FitReport | Optimization, *, ax: Axes | None = None) -> Axes:
-    """The errors of the best network in a report from `fit`, or both bounds from `optimize`."""
+    """The errors of the best network in a report from `fit`, or both bounds from `optimize`.
+
+    Example:
+        >>> from cnfjax import optimize, plot
+        >>> found = optimize(lambda x: (1 + x**2, 2 * x), lower=-1, upper=4)
+        >>> [line.get_label() for line in plot.history(found).lines]
+        ['best value', 'proved bound']
+    """
     if not isinstance(report, FitReport | Optimization):
         raise ValueError(
             "report must be the second result of `fit`, or that of `optimize`, not a "

@@ -174,6 +174,12 @@ def embed(
 
     Returns:
         One row of coefficients for each curve, in float64, to pass to a driver with `space=space`.
+
+    Example:
+        >>> from cnfjax import representer, spaces
+        >>> space = spaces.RKHS(representer.Gaussian(1.0), [0.0, 0.5, 1.0])
+        >>> representer.embed(space, [[0.1, 0.9], [0.2, 0.4, 0.7]], [[1, 2], [3, 1, 2]]).shape
+        (2, 3)
     """
     if not isinstance(space, RKHS):
         raise ValueError(f"space must be a spaces.RKHS, not {brief(space)}.")

@@ -89,7 +89,7 @@ axes[2].plot(quoted, prices, "o", label="known")
 axes[2].set(title="The seller's price of a call", xlabel="strike")
 axes[2].legend()
 
-plot = Path("build/risk.png")
+plot = Path("build/risk_measures.png")
 plot.parent.mkdir(exist_ok=True)
 figure.savefig(plot, dpi=120)
 print(f"Saved {plot}")

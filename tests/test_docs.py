@@ -1,8 +1,10 @@
+import inspect
 import re
-import runpy
 from pathlib import Path
 
 import pytest
+
+import cnfjax
 
 ROOT = Path(__file__).parent.parent
 EXAMPLES = {
@@ -13,7 +15,7 @@ EXAMPLES = {
 
 
 SLOW = dict.fromkeys(
-    ["README.md", "calculus.md", "certificates.md", "context.md", "loops.md"], pytest.mark.slow
+    ["README.md", "checking.md", "deciding.md", "fitting.md", "jax.md"], pytest.mark.slow
 )
 
 
@@ -22,9 +24,10 @@ def test_examples_run(page):
     exec(compile(EXAMPLES[page], page, "exec"), {})
 
 
-def test_the_reference_is_up_to_date():
-    reference = runpy.run_path(str(ROOT / "docs/make_reference.py"))["reference"]()
-    assert (ROOT / "docs/api.md").read_text(encoding="utf-8") == reference
+@pytest.mark.parametrize("module", [cnfjax, cnfjax.plot, cnfjax.representer, cnfjax.risk])
+def test_every_public_function_has_an_example(module):
+    functions = {name: getattr(module, name) for name in module.__all__}
+    assert not [n for n, f in functions.items() if inspect.isfunction(f) and ">>>" not in f.__doc__]
 
 
 def test_the_map_of_the_paper_names_real_tests():

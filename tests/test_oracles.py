@@ -8,7 +8,7 @@ import cnfjax
 from benchmarks import oracles
 from cnfjax import optimize
 
-BOX = {"lower": [-2, -2], "upper": [3, 4]}
+BOX = {"lower": [-2, -2], "upper": [2.7, 4.6]}
 
 
 def bowl(x):

@@ -4,7 +4,9 @@ import math
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
+from scipy import sparse
 
+from cnfjax.arguments import in_column_order, real_array
 from cnfjax.arrays import Floats
 from cnfjax.interop.parameters import following
 from cnfjax.interop.program import Affine, Program, product, split_in_entries
@@ -51,7 +53,7 @@ def planes(model: Model) -> tuple[Floats, Floats]:
 
 
 def to_cvxpy(model: Model, variable: "cvxpy.Expression", context: Any = None) -> "cvxpy.Expression":
-    """The model as a scalar expression that follows CVXPY's rules: convex, or concave if it is.
+    """The model as an expression that follows CVXPY's rules: convex, or concave if it is.
 
     A maximum of planes or a CNF gives a linear program. The smooth terms of `fit` take exponential
     and second-order cones. This needs the extra `cnfjax[cvxpy]`.
@@ -59,8 +61,17 @@ def to_cvxpy(model: Model, variable: "cvxpy.Expression", context: Any = None) ->
     Args:
         model: Any model or raw parameters.
         variable: A variable or an affine expression, shaped like an input or flattened by rows.
+            With one more axis in front, it gives a vector with a value for each row.
         context: For a partly convex model: numbers, or a `cvxpy.Parameter`. With a parameter the
             expression is DPP, so a problem compiles once, if `variable` holds no parameter itself.
+
+    Example:
+        >>> import cvxpy as cp
+        >>> from cnfjax import MaxAffine, to_cvxpy
+        >>> hours = cp.Variable(24)
+        >>> costs = to_cvxpy(MaxAffine([-1.0, 2.0], [0.0, 0.0]), hours)
+        >>> print(round(cp.Problem(cp.Minimize(cp.sum(costs)), [hours >= 1]).solve(), 4))
+        48.0
     """
     import cvxpy as cp
 
@@ -69,31 +80,59 @@ def to_cvxpy(model: Model, variable: "cvxpy.Expression", context: Any = None) ->
         raise ValueError(
             f"variable must be a CVXPY variable or affine expression, not {variable!r}."
         )
-    size = math.prod(model.element_shape)
-    if variable.shape not in (model.element_shape, (size,)) and not variable.size == size == 1:
+    element, size = model.element_shape, math.prod(model.element_shape)
+    is_one = variable.shape in (element, (size,)) or variable.size == size == 1
+    if not (is_one or variable.shape[1:] in (element, (size,)) or variable.ndim == size == 1):
         raise ValueError(
-            f"variable is shaped {variable.shape}, but the model takes {model.element_shape}."
+            f"variable is shaped {variable.shape}, but the model takes {element}, or rows of those."
         )
+    x, count = cp.vec(variable, order="C"), variable.size // size
+    if context is None or is_one:
+        values = _values(model, x, context, count)
+        return values[0] if is_one else values
+    contexts, frame = context, model.context_frame
+    if not isinstance(context, cp.Expression):
+        contexts = real_array(
+            "context", in_column_order("context", context, frame and frame.columns)
+        )
+    is_shared = frame is None or contexts.size == frame.size
+    if not is_shared and contexts.shape[:1] != (count,):
+        raise ValueError(f"variable has {count} rows, but context is shaped {contexts.shape}.")
+    return cp.hstack(
+        [
+            _values(
+                model, x[row * size : (row + 1) * size], contexts if is_shared else contexts[row], 1
+            )
+            for row in range(count)
+        ]
+    )
+
+
+def _values(model: Model, x: Any, context: Any, count: int) -> Any:
+    """A vector, for `count` inputs that lie end to end."""
+    import cvxpy as cp
+
     moving = None
     if isinstance(context, cp.Expression):
         if context.variables():
             raise ValueError("context must be a CVXPY parameter: the model is not convex in it.")
         moving, context = following(model, context), np.zeros(context.shape)
     frame, core = split_in_entries(model if context is None else model.at(context))
-    program, x = Program.of(core), cp.vec(variable, order="C") - frame.origin.ravel()
-    parts = [x if frame.basis is None else frame.space.to_partials(frame.basis) @ x]
+    program, parts = Program.of(core), [x - np.tile(frame.origin.ravel(), count)]
+    if frame.basis is not None:
+        parts = [product(sparse.csr_array(frame.space.to_partials(frame.basis)), parts, rows=count)]
 
     def affine(part: Stage | Affine, index: int) -> Any:
-        first, constants = (None, part.constants) if moving is None else moving[index][:2]
-        return product(part.matrix, parts, first) + constants
+        first, constants = (
+            (None, np.tile(part.constants, count)) if moving is None else moving[index][:2]
+        )
+        return product(part.matrix, parts, first, count) + constants
 
     for index, stage in enumerate(program.stages):
-        heights = cp.reshape(affine(stage, index), (stage.runs, -1), order="C")
-        sizes, temperatures = (
-            abs(stage.constants.reshape(stage.runs, -1).max(1)),
-            stage.temperatures,
-        )
+        heights = cp.reshape(affine(stage, index), (count * stage.runs, -1), order="C")
+        sizes = np.tile(abs(stage.constants.reshape(stage.runs, -1).max(1)), count)
+        temperatures = np.tile(stage.temperatures, count)
         if moving is not None and not stage.is_maximum:
             temperatures = moving[index][2][:: heights.shape[1]]
         parts.append(stage.expression(heights, temperatures, sizes))
-    return frame.from_core(affine(program.output, -1)[0])
+    return frame.from_core(affine(program.output, -1))

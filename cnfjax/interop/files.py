@@ -1,13 +1,15 @@
 """Saving and loading, with no pickle."""
 
+import contextlib
 import json
 import os
 import shutil
 import tempfile
 import zipfile
 import zlib
+from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
 
 import jax
 import numpy as np
@@ -34,6 +36,14 @@ def save(path: str | os.PathLike[str], model: Saved) -> None:
     Raises:
         ValueError: For what could not be loaded again: a kernel or basis that is your own callable,
             or weights that are not finite or not admissible.
+
+    Example:
+        >>> import os, tempfile
+        >>> from cnfjax import MaxAffine, save
+        >>> with tempfile.TemporaryDirectory() as folder:
+        ...     save(f"{folder}/model.npz", MaxAffine([-1.0, 2.0], [0.0, 0.0]))
+        ...     os.listdir(folder)
+        ['model.npz']
     """
     if not isinstance(model, Saved):
         raise ValueError(
@@ -49,23 +59,27 @@ def save(path: str | os.PathLike[str], model: Saved) -> None:
         check_admissible(model, stacked)
     except ValueError as error:
         raise ValueError(f"model is not admissible, so it was not saved: {error}.") from None
+    with replacing(path) as file:
+        np.savez(file, header=np.array(json.dumps(header).encode()), **arrays)
+
+
+@contextlib.contextmanager
+def replacing(path: str | os.PathLike[str]) -> Iterator[BinaryIO]:
+    """A file that takes the place and the mode of `path` once it is whole."""
+    target = Path(path).resolve()
     try:
-        _write(Path(path).resolve(), {"header": np.array(json.dumps(header).encode())} | arrays)
+        with tempfile.TemporaryDirectory(dir=target.parent, prefix=".saving-") as folder:
+            with open(draft := Path(folder, "model"), "wb") as file:
+                yield file
+                file.flush()
+                os.fsync(file.fileno())
+            if target.exists():
+                shutil.copymode(target, draft)
+            draft.replace(target)
     except OSError as error:
         if error.filename is None:
             raise
         raise OSError(error.errno, error.strerror, os.fspath(path)) from None
-
-
-def _write(target: Path, arrays: dict[str, Any]) -> None:
-    with tempfile.TemporaryDirectory(dir=target.parent, prefix=".saving-") as folder:
-        with open(draft := Path(folder, "model"), "wb") as file:
-            np.savez(file, **arrays)
-            file.flush()
-            os.fsync(file.fileno())
-        if target.exists():
-            shutil.copymode(target, draft)
-        draft.replace(target)
 
 
 def load(path: str | os.PathLike[str]) -> Any:
@@ -74,6 +88,14 @@ def load(path: str | os.PathLike[str]) -> Any:
     Raises:
         ValueError: Says whether the file is truncated or damaged, not from cnfjax, from a newer
             release, or holds weights that are not admissible.
+
+    Example:
+        >>> import tempfile
+        >>> from cnfjax import MaxAffine, load, save
+        >>> with tempfile.TemporaryDirectory() as folder:
+        ...     save(f"{folder}/model.npz", MaxAffine([-1.0, 2.0], [0.0, 0.0]))
+        ...     float(load(f"{folder}/model.npz")(3.0))
+        6.0
     """
     header, arrays = _read(path)
     try:

@@ -7,7 +7,7 @@ import numpy as np
 from scipy import sparse
 
 from cnfjax.arrays import Floats
-from cnfjax.interop.stages import Maxima, Stage
+from cnfjax.interop.stages import Maxima, Stage, rows_of
 from cnfjax.solvers.hull import MAX_FACETS, LowerHull
 from cnfjax.solvers.nonnegative import nonnegative_least_squares
 
@@ -36,13 +36,18 @@ class HullStage(Stage):
 
     def expression(self, heights: Any, temperatures: Floats, sizes: Floats) -> Any:
         import cvxpy as cp
+
+        return cp.hstack([self._least(row, temperatures[0]) for row in rows_of(heights)])
+
+    def _least(self, target: Any, total: float) -> Any:
+        import cvxpy as cp
         from cvxpy.transforms.partial_optimize import partial_optimize
 
         hull = self.hull
         weights, count = cp.Variable(len(hull.placed)), len(hull.points)
-        left = heights[0] - np.vstack([hull.points, hull.rays]).T @ weights
+        left = target - np.vstack([hull.points, hull.rays]).T @ weights
         objective = cp.Minimize(hull.values @ weights[:count] + self.rate * cp.norm(left))
-        problem = cp.Problem(objective, [weights >= 0, cp.sum(weights[:count]) == temperatures[0]])
+        problem = cp.Problem(objective, [weights >= 0, cp.sum(weights[:count]) == total])
         # CVXPY solves it again for the expression's value.
         options = dict.fromkeys(["tol_feas", "tol_gap_abs", "tol_gap_rel"], 1e-10)
         return cp.vec(

@@ -1,6 +1,7 @@
 """A core as a convex program on the host: sparse affine maps between nonlinear stages."""
 
 import functools
+import itertools
 import operator
 from collections.abc import Callable
 from typing import Any, NamedTuple, Self
@@ -34,9 +35,9 @@ class Program(NamedTuple):
     output: Affine
 
     @classmethod
-    def of(cls, core: Core) -> Self:
-        """From a core with NumPy leaves."""
-        builder = _Builder(int(np.prod(core.element_shape)))
+    def of(cls, core: Core, may_sort: bool = True) -> Self:
+        """From a core with NumPy leaves. Without sorting, tail means become maxima."""
+        builder = _Builder(int(np.prod(core.element_shape)), may_sort)
         output = core.lower(builder, builder.last(builder.size))
         return cls(builder.stages, Affine(padded(output.matrix, builder.size), output.constants))
 
@@ -67,20 +68,21 @@ def padded(matrix: Any, width: int) -> Any:
     return sparse.csr_array((matrix.data, matrix.indices, matrix.indptr), (matrix.shape[0], width))
 
 
-def product(matrix: Any, parts: list[Any], first: Any = None) -> Any:
+def product(matrix: Any, parts: list[Any], first: Any = None, rows: int = 1) -> Any:
     """`matrix @ concatenate(parts)` in CVXPY, which would expand a part again for each mention.
 
-    `first` replaces the columns of the first part.
+    `first` replaces the columns of the first part. Each part may hold several `rows`, end to end.
     """
-    ends = np.cumsum([part.size for part in parts])
-    blocks = [matrix[:, end - part.size : end] for part, end in zip(parts, ends, strict=True)]
+    ends = np.cumsum([0, *(part.size // rows for part in parts)])
+    blocks = [matrix[:, start:end] for start, end in itertools.pairwise(ends)]
+    blocks = blocks if rows == 1 else [sparse.kron(sparse.eye(rows), b, "csr") for b in blocks]
     later = (block @ part for block, part in zip(blocks[1:], parts[1:], strict=True) if block.nnz)
     return functools.reduce(operator.add, later, (blocks[0] if first is None else first) @ parts[0])
 
 
 class _Builder(Ops[Affine]):
-    def __init__(self, dim: int) -> None:
-        self.size = dim
+    def __init__(self, dim: int, may_sort: bool) -> None:
+        self.size, self.may_sort = dim, may_sort
         self.stages: list[Stage] = []
 
     def last(self, count: int) -> Affine:
@@ -134,6 +136,8 @@ class _Builder(Ops[Affine]):
         return self.affine(None, values.min(), self._stage(kind, scaled, np.array([spread])))
 
     def tail_means(self, h: Affine, size: int, counts: tuple[int, ...], dtype: Any) -> Affine:
+        if not self.may_sort:
+            return super().tail_means(h, size, counts, dtype)
         copies = sparse.vstack([h.matrix] * len(counts), format="csr")
         heights = Affine(copies, np.tile(h.constants, len(counts)))
         kind = functools.partial(TailMeans, counts=np.array(counts))

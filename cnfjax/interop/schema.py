@@ -1,4 +1,4 @@
-"""The file format: a tree as JSON that refers to named arrays. `docs/files.md` describes it."""
+"""The file format: a tree as JSON that refers to named arrays. `docs/shipping.md` describes it."""
 
 import dataclasses
 from typing import Any

@@ -2,6 +2,7 @@
 
 import abc
 import dataclasses
+import itertools
 from typing import Any, ClassVar
 
 import numpy as np
@@ -57,7 +58,11 @@ class Stage(abc.ABC):
 
     @abc.abstractmethod
     def expression(self, heights: Any, temperatures: Floats, sizes: Floats) -> Any:
-        """In CVXPY. `sizes` are about those of the values."""
+        """In CVXPY, for any number of copies of the runs. `sizes` are about those of the values."""
+
+
+def rows_of(heights: Any) -> list[Any]:
+    return [heights[row] for row in range(heights.shape[0])]
 
 
 class Maxima(Stage):
@@ -132,7 +137,7 @@ class Squares(Stage):
     def expression(heights: Any, temperatures: Floats, sizes: Floats) -> Any:
         import cvxpy as cp
 
-        return cp.vec(cp.sum_squares(heights) / 2, order="C")
+        return cp.hstack([cp.sum_squares(row) / 2 for row in rows_of(heights)])
 
 
 @dataclasses.dataclass(frozen=True)
@@ -157,6 +162,5 @@ class TailMeans(Stage):
     def expression(self, heights: Any, temperatures: Floats, sizes: Floats) -> Any:
         import cvxpy as cp
 
-        return cp.hstack(
-            [cp.sum_largest(heights[run], k) / k for run, k in enumerate(self.counts.tolist())]
-        )
+        pairs = zip(rows_of(heights), itertools.cycle(self.counts.tolist()))
+        return cp.hstack([cp.sum_largest(row, count) / count for row, count in pairs])

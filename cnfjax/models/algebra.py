@@ -40,7 +40,13 @@ def maximum(*terms: Model | ArrayLike) -> Model:
 
 
 def minimum(*terms: Model | ArrayLike) -> Model:
-    """The pointwise minimum of concave models and numbers, as `maximum` is of convex ones."""
+    """The pointwise minimum of concave models and numbers, as `maximum` is of convex ones.
+
+    Example:
+        >>> from cnfjax import MaxAffine, minimum
+        >>> minimum(MaxAffine([2.0], [0.0]), 5)([1.0, 9.0]).tolist()
+        [2.0, 5.0]
+    """
     return _extremum(terms, concave=True)
 
 

@@ -145,6 +145,11 @@ def apply(
 
     Returns:
         One value for each element, shaped `(...)`.
+
+    Example:
+        >>> from cnfjax import MaxAffine, apply
+        >>> apply(MaxAffine([-1.0, 2.0], [0.0, 0.0]), [-3.0, 3.0]).tolist()
+        [3.0, 6.0]
     """
     require_model(model)
     search_named(implementation)

@@ -27,6 +27,11 @@ def product_bound(model: Model) -> Array:
     """The paper's bound for a CNF (Lemma 5.5): the product of its layers' spectral norms.
 
     A skip adds its own norm at its layer. `lipschitz_bound` is usually many times smaller.
+
+    Example:
+        >>> from cnfjax import MaxAffine, product_bound, to_cnf
+        >>> round(float(product_bound(to_cnf(MaxAffine([-1.0, 2.0], [0.0, 0.0])))), 2)
+        2.24
     """
     require_model(model)
     return _product_bound(model)

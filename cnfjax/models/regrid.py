@@ -29,6 +29,13 @@ def regrid(model: Model, space: Space) -> Functional:
     Args:
         model: One whose space is `L2` or `Sobolev`.
         space: The same kind of space, on the new grid.
+
+    Example:
+        >>> from cnfjax import reconstruct, regrid, spaces
+        >>> levels = [[-1, -1], [0, 0], [1, 1]]
+        >>> model, _ = reconstruct(levels, [1, 0, 1], space=spaces.L2([0, 1]))
+        >>> round(float(regrid(model, spaces.L2([0, 0.5, 1]))([2.0, 2.0, 2.0])), 3) >= 2
+        True
     """
     require_model(model)
     old, new = model.frame.space, space

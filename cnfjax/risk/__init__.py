@@ -97,6 +97,12 @@ def superhedging_price(
 
     Returns:
         The model and a report. The buyer's price of a claim is `-model(-claim)`.
+
+    Example:
+        >>> from cnfjax import risk
+        >>> price, _ = risk.superhedging_price([[1, 0]], [0.25], hedges=[[3, -1]])
+        >>> round(float(price([8.0, 4.0])), 3)
+        5.0
     """
     samples = _read(claims, prices, None, "claims", "prices")
     if hedges is not None:
@@ -114,7 +120,14 @@ def superhedging_price(
 
 
 def scenario_weights(model: Model, losses: ArrayLike) -> Array:
-    """The worst-case weighting of the scenarios for each position: the model's slope there."""
+    """The worst-case weighting of the scenarios for each position: the model's slope there.
+
+    Example:
+        >>> from cnfjax import risk
+        >>> model, _ = risk.measure([[1, 0], [0, 1]], [0.75, 0.75], coherent=True)
+        >>> [round(float(q), 3) for q in risk.scenario_weights(model, [12.0, 8.0])]
+        [0.75, 0.25]
+    """
     require_model(model)
     return jax.grad(lambda x: apply(model, x).sum())(
         read_points("losses", losses, model.frame.columns)

@@ -127,6 +127,15 @@ def fit(
 
     Raises:
         ValueError: For malformed input. Data that clearly contradicts the shape gets a warning.
+
+    Example:
+        >>> import functools
+        >>> import numpy as np
+        >>> from cnfjax import fit, init
+        >>> x, small = np.linspace(-1, 1, 50), functools.partial(init, widths=(4,), planes=8)
+        >>> model, report = fit(x, abs(x), architecture=small, steps=500)
+        >>> report.rmse < 0.05
+        True
     """
     if sum([bool(strict), architecture is not None, start is not None]) > 1:
         raise ValueError("Pass only one of strict, architecture and start: each sets the network.")

@@ -55,7 +55,15 @@ def planes_through(
             return few
     if is_rough or len(fitted.points) > MAX_POINTS:
         return planes
-    return without_copies(planes, fitted.points, tolerance / 4, kernel)
+
+    def squares(planes: Planes) -> float:
+        reached = kernel.best_planes(samples.points, *planes[:2], "merging planes")[0]
+        return float(samples.weights @ np.square(samples.values - reached))
+
+    # Under very uneven weights, even that much can cost a visible share of the loss.
+    allowed = (1 + 2e-6) * squares(planes) + samples.weights.sum() * (tolerance / 100) ** 2
+    merged = (without_copies(planes, fitted.points, tolerance / k, kernel) for k in (4, 40, 400))
+    return next((found for found in merged if squares(found) <= allowed), planes)
 
 
 def _chords(places: Floats, values: Floats, tolerance: float) -> Floats:

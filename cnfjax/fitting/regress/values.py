@@ -4,6 +4,7 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 import numpy as np
+from threadpoolctl import threadpool_limits
 
 from cnfjax.arrays import Floats
 from cnfjax.data.box import extend_for_box
@@ -120,9 +121,10 @@ class Regression:
     def few_planes(self, loss: Loss, ridge: float, count: int, effort: float) -> tuple[Planes, int]:
         """Also how many steps it took."""
         problem, units = self.problem(loss, ridge)
-        slopes, intercepts, steps = solve_few(
-            problem, count, effort, lambda s: self.track(s, "solving")
-        )
+        # SciPy's threads and NumPy's would fight for twenty times as long as the products take.
+        with threadpool_limits(1):
+            found = solve_few(problem, count, effort, lambda tries: self.track(tries, "solving"))
+        slopes, intercepts, steps = found
         slopes = self.shape.rounded(slopes * units @ self.whitening.to_user, self.samples.dtype)
         # The whitened points are centred on their mean.
         intercepts = self.centre + self.y_scale * intercepts - slopes @ self.samples.points.mean(0)

@@ -79,7 +79,13 @@ def maximize(
     A_eq: ArrayLike | None = None,
     b_eq: ArrayLike | None = None,
 ) -> Optimum:
-    """The global maximum of a concave model. The arguments are those of `minimize`."""
+    """The global maximum of a concave model. The arguments are those of `minimize`.
+
+    Example:
+        >>> from cnfjax import MaxAffine, maximize
+        >>> round(maximize(-MaxAffine([-1.0, 2.0], [0.0, 0.0]), lower=3).value, 5)
+        -6.0
+    """
     return _optimum(model, True, cost, (lower, upper), (A_ub, b_ub), (A_eq, b_eq))
 
 

@@ -36,7 +36,7 @@ def stages_of(program: Program) -> list[Stage]:
 
 def attempts(stages: list[Stage], origin: Floats, region: Region, x: Floats) -> Iterator[Attempt]:
     """Ever better points, from a feasible `x`. The stages take `x - origin`."""
-    matrix, dim = _rows(stages, region), len(x)
+    matrix, dim = inequalities(stages, region), len(x)
     magnitudes, planes = abs(matrix), matrix.shape[0] - len(region.limits)
     is_equal = np.append(np.zeros(planes, bool), region.is_equal)
     constants = np.concatenate([stage.constants for stage in stages])
@@ -144,7 +144,7 @@ def _polished(matrix: Any, cost: Floats, multipliers: Floats, is_equal: Any) -> 
     return polished
 
 
-def _rows(stages: list[Stage], region: Region) -> Any:
+def inequalities(stages: list[Stage], region: Region) -> Any:
     """The left sides, over the input and the new variables, of the stages and then the region."""
     width, blocks = stages[-1].matrix.shape[1] + 1, []
     for stage in stages:
