@@ -13,7 +13,7 @@ theme:
 validation:
   anchors: warn
 markdown_extensions:
-  - l2m4m
+  - l2m4m:LaTeX2MathMLExtension
   - pymdownx.superfences
   - tables
   - toc: {permalink: true}
