@@ -24,7 +24,9 @@ plugins:
         python:
           options:
             docstring_options: {warn_missing_types: false}
-            filters: [public]
+            extensions: [docs/public.py]
+            filters: public
+            merge_init_into_class: true
             separate_signature: true
             show_bases: false
             show_root_heading: true

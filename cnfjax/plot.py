@@ -51,7 +51,7 @@ def slice(
         show_planes: Draw up to 200 planes of a piecewise-linear model, coloured as in `directions`.
         ax: Where to draw.
 
-    Example:
+    Examples:
         >>> from cnfjax import MaxAffine, plot
         >>> plot.slice(MaxAffine([-1.0, 2.0], [0.0, 0.0]), -1, 1).get_ylabel()
         'value'
@@ -112,7 +112,7 @@ def contours(
         entries: Which to draw, counted in the flattened input.
         ax: Where to draw.
 
-    Example:
+    Examples:
         >>> from cnfjax import MaxAffine, plot
         >>> plot.contours(MaxAffine([[1, 1], [1, -1], [-1, 0]], [0, 0, 0]), -1, 1).get_xlabel()
         'x[0]'
@@ -152,7 +152,7 @@ def directions(
     entries: tuple[int, int] = (0, 1),
     ax: Axes | None = None,
 ) -> Axes:
-    """The slopes of a maximum of planes. With `slice(show_planes=True)`, the paper's Figure 2.
+    """The slopes of a maximum of planes. `slice(show_planes=True)` gives them the same colours.
 
     Args:
         model: A piecewise-linear model.
@@ -160,7 +160,7 @@ def directions(
         entries: Which two partial derivatives to draw.
         ax: Where to draw.
 
-    Example:
+    Examples:
         >>> from cnfjax import MaxAffine, plot
         >>> plot.directions(MaxAffine([[1, 1], [1, -1], [-1, 0]], [0, 0, 0])).get_xlabel()
         'slope in x[0]'
@@ -185,7 +185,7 @@ def directions(
 def history(report: FitReport | Optimization, *, ax: Axes | None = None) -> Axes:
     """The errors of the best network in a report from `fit`, or both bounds from `optimize`.
 
-    Example:
+    Examples:
         >>> from cnfjax import optimize, plot
         >>> found = optimize(lambda x: (1 + x**2, 2 * x), lower=-1, upper=4)
         >>> [line.get_label() for line in plot.history(found).lines]

@@ -82,7 +82,7 @@ def solve(
     Returns:
         The function, in JAX's default precision, and a report.
 
-    Example:
+    Examples:
         >>> from cnfjax import representer
         >>> f, _ = representer.solve(representer.Polynomial(2), [0, 1, 2], [0, 1, 4], regularizer=0)
         >>> round(float(f(3.0)), 3)
@@ -175,7 +175,7 @@ def embed(
     Returns:
         One row of coefficients for each curve, in float64, to pass to a driver with `space=space`.
 
-    Example:
+    Examples:
         >>> from cnfjax import representer, spaces
         >>> space = spaces.RKHS(representer.Gaussian(1.0), [0.0, 0.5, 1.0])
         >>> representer.embed(space, [[0.1, 0.9], [0.2, 0.4, 0.7]], [[1, 2], [3, 1, 2]]).shape

@@ -38,7 +38,7 @@ class ConvexRegressor(RegressorMixin, BaseEstimator):
     Args:
         method: The driver: `"regress"`, `"reconstruct"` or `"fit"`.
         space: As in the drivers, like the next five. Rows of fields are flat.
-        alpha: The distance from the subspace V_d; not a penalty, which is `ridge`.
+        alpha: The distance from the samples' subspace; not a penalty, which is `ridge`.
         lipschitz: A bound on the Lipschitz constant.
         monotone: +1, -1 or 0; one for all columns or one for each.
         slope_bounds: `(low, high)` for the partial derivatives.

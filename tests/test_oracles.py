@@ -50,6 +50,13 @@ def test_two_stages_take_no_more_calls_than_the_plain_level_method():
     assert found.calls <= 32
 
 
+@pytest.mark.parametrize("size", [1e3, 1e5])
+def test_a_generous_box_costs_few_more_calls(size):
+    found = optimize(bowl, lower=[-size, -2.3 * size], upper=2.9 * size, budget=70)
+    assert found.status == "optimal"
+    assert found.bound <= 1 <= found.value
+
+
 def test_a_minimum_of_zero_is_proved():
     found = optimize(lambda x: (np.square(x - 1).sum(1), 2 * (x - 1)), **BOX)
     assert found.status == "optimal"

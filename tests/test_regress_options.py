@@ -199,6 +199,11 @@ def test_a_risk_grows_with_leverage_that_no_sample_has(given):
     assert not planes(model)[1].any()
 
 
+def test_a_ray_gets_the_least_squares_slope():
+    model, _ = regress([1, 2, 3], [1, 2.2, 2.9], homogeneous=True)
+    assert values(model, [10])[0] == pytest.approx(10 * 14.1 / 14)
+
+
 def test_values_that_do_not_scale_are_refused():
     with pytest.raises(ValueError, match=r"homogeneous=True.*row"):
         reconstruct([1, 2, 3], [1, 4, 9], homogeneous=True)

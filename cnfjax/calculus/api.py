@@ -37,7 +37,7 @@ def argmin(
         upper: Likewise.
         start: A guess at `x`, such as the answer to a nearby problem.
 
-    Example:
+    Examples:
         >>> from cnfjax import MaxAffine, argmin
         >>> found = argmin(MaxAffine([-1.0, 2.0], [3.0, 0.0]), cost=[0.0, 2.0], lower=-5)
         >>> found.x.round(3).tolist(), found.converged.tolist()
@@ -60,7 +60,7 @@ def prox(
     The result's `x` is the proximal point, and its `value` the Moreau envelope. `step` is positive,
     with any batch axes. The other arguments are those of `argmin`.
 
-    Example:
+    Examples:
         >>> from cnfjax import MaxAffine, prox
         >>> absolute = MaxAffine([-1.0, 1.0], [0.0, 0.0])
         >>> abs(prox(absolute, [3.0, 0.25], 0.5).x).round(3).tolist()
@@ -84,7 +84,7 @@ def conjugate(
     point where the model has that slope. If it has it nowhere, and no bound stops `x`, the `value`
     is infinite. The other arguments are those of `argmin`.
 
-    Example:
+    Examples:
         >>> from cnfjax import MaxAffine, conjugate
         >>> conjugate(MaxAffine([-1.0, 2.0], [3.0, 0.0]), [1.0, 5.0]).value.round(3).tolist()
         [-1.0, inf]

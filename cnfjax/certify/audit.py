@@ -73,7 +73,7 @@ def audit(
         space: The norm for `max_slope`. By default a model's own, and otherwise the Euclidean.
         chords: At least so many random chords are tested.
 
-    Example:
+    Examples:
         >>> import jax
         >>> from cnfjax import audit
         >>> points = jax.numpy.linspace(-2, 2, 9)

@@ -22,9 +22,9 @@ class Envelope(NamedTuple):
     """What `envelope` returns: NumPy arrays in float64, which begin with the queries' batch axes.
 
     Attributes:
-        value: Formula (5.4) at the weights, so never below the envelope.
-        slope: The maximiser of (5.9), as partial derivatives; a subgradient of the envelope.
-        gap: `value` less (5.9) at that slope. The envelope lies between the two.
+        value: The cost of the weights, so never below the envelope.
+        slope: The dual solution, as partial derivatives; a subgradient of the envelope.
+        gap: `value` less the dual's value at that slope. The envelope lies between the two.
         indices: The rows of `x` that the weights belong to; one more than `x` has dimensions.
         weights: Not negative, with a sum of 1. Those of all other rows are zero.
     """
@@ -45,10 +45,10 @@ def envelope(
     space: Space | None = None,
     progress: bool = True,
 ) -> Envelope:
-    """The largest convex function with that Lipschitz constant through the samples (Lemma 5.1).
+    """The largest convex function with that Lipschitz constant through the samples.
 
-    `f_N(z) = min over the simplex of  weights . y + lipschitz * |z - weights . x|`. Formula (3.1)
-    rises to it as its directions fill the ball.
+    `f_N(z) = min over the simplex of  weights . y + lipschitz * |z - weights . x|`.
+    `from_directions` rises to it as its directions fill the ball.
 
     Args:
         queries: Elements shaped like the rows of `x`, after any batch axes.
@@ -61,7 +61,7 @@ def envelope(
     Raises:
         ValueError: For malformed input, and if no such function passes through the samples.
 
-    Example:
+    Examples:
         >>> from cnfjax import envelope
         >>> envelope([0.5, 2.0], [-1, 0, 1], [1, 0, 1], lipschitz=3).value.round(6).tolist()
         [0.5, 4.0]
@@ -121,7 +121,7 @@ def bounds(
     Raises:
         ValueError: For malformed input, and if no such function passes through the samples.
 
-    Example:
+    Examples:
         >>> from cnfjax import bounds
         >>> lower, upper = bounds(0.5, [-1, 0, 1, 2], [1, 0, 1, 4], lipschitz=4)
         >>> round(float(lower), 6), round(float(upper), 6)

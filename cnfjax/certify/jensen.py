@@ -25,7 +25,7 @@ def jensen_gap(f: Function, a: ArrayLike, b: ArrayLike, t: ArrayLike) -> Array:
         b: The other end.
         t: In [0, 1]: a scalar, or one for each chord.
 
-    Example:
+    Examples:
         >>> from cnfjax import jensen_gap
         >>> float(jensen_gap(lambda x: x**2, -1.0, 1.0, 0.5))
         -1.0

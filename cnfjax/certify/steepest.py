@@ -39,7 +39,7 @@ def lipschitz_lower_bound(model: Model, *, key: Array | None = None) -> Steepest
         model: Any model or raw parameters.
         key: For the random starts, which join the model's own longest slopes.
 
-    Example:
+    Examples:
         >>> from cnfjax import MaxAffine, lipschitz_lower_bound
         >>> value, direction = lipschitz_lower_bound(MaxAffine([1.0, -2.0], [0.0, -9.0]))
         >>> round(float(value), 4), float(direction)

@@ -23,7 +23,7 @@ def from_weights(
     groups: int | Sequence[int | Sequence[Sequence[int]]] = 1,
     skips: Sequence[ArrayLike | None] | None = None,
 ) -> CNF:
-    """The network of Definition 2.2 with these weights, after checking that they are admissible.
+    """The CNF with these weights, after checking that they are admissible.
 
     Args:
         slopes: The `p_m`, shaped (M, d).
@@ -38,7 +38,7 @@ def from_weights(
     Raises:
         ValueError: Names the first array that is malformed or not admissible.
 
-    Example:
+    Examples:
         >>> from cnfjax import from_weights
         >>> absolute = from_weights([[1], [-1]], [0, 0], [None, [[1, 1]]], [[0, 0], [0]])
         >>> float(absolute([-3.0]))

@@ -36,7 +36,7 @@ def from_cuts(
     The cuts need not be tangent, nor agree with each other, and none is dropped. Rounding lowers
     them. `maximum` adds more, and `simplify` thins them.
 
-    Example:
+    Examples:
         >>> from cnfjax import from_cuts, maximum
         >>> model = maximum(from_cuts([0.0], [1.0], [-1.0]), from_cuts([2.0], [1.0], [1.0]))
         >>> model([0.0, 1.0, 3.0]).tolist()
@@ -97,7 +97,7 @@ def simplify(
         tolerance: How close, in the units of its values, beyond their rounding.
         max_planes: The most to keep. If that is too few for a `tolerance` above 0, it warns.
 
-    Example:
+    Examples:
         >>> from cnfjax import from_cuts, simplify
         >>> cuts = from_cuts([-1.0, 0.0, 1.0], [1.0, -5.0, 1.0], [-1.0, 0.0, 1.0])
         >>> print(simplify(cuts, [-2.0, 0.0, 2.0])[1])

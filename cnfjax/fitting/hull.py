@@ -79,7 +79,7 @@ def convex_hull(
     Returns:
         The model, in JAX's default precision, and a report.
 
-    Example:
+    Examples:
         >>> from cnfjax import convex_hull
         >>> model, report = convex_hull([-8, -3, -1, 0], [9, 0, 7, 4])
         >>> round(float(model(-1.5)), 4), report.gaps.round(3).tolist()

@@ -24,7 +24,7 @@ def ball_net(dim: int, radius: float, eta: float) -> Floats:
     Returns:
         A float64 NumPy array shaped `(M, dim)`.
 
-    Example:
+    Examples:
         >>> from cnfjax import ball_net
         >>> ball_net(2, 1.0, 0.1).shape
         (185, 2)
@@ -67,7 +67,7 @@ def box_net(lower: ArrayLike, upper: ArrayLike, delta: float) -> Floats:
     Returns:
         A float64 NumPy array shaped `(N, dim)`.
 
-    Example:
+    Examples:
         >>> from cnfjax import box_net
         >>> box_net([0.0], [1.0], 0.25).tolist()
         [[0.25], [0.75]]
@@ -105,7 +105,7 @@ def simplex_net(dim: int, delta: float) -> Floats:
     Returns:
         A float64 NumPy array shaped `(N, dim)`, whose rows sum to 1.
 
-    Example:
+    Examples:
         >>> from cnfjax import simplex_net
         >>> simplex_net(2, 0.4).tolist()
         [[0.0, 1.0], [0.5, 0.5], [1.0, 0.0]]
@@ -156,7 +156,7 @@ class Recipe:
 
 
 def uniform_recipe(*, lipschitz: float, diameter: float, epsilon: float, dim: int) -> Recipe:
-    """What it takes for formula (3.1) to be within `epsilon` everywhere on a convex domain.
+    """What it takes for a reconstruction to be within `epsilon` everywhere on a convex domain.
 
     For a convex function with that Lipschitz constant the error is at most
     `2 L delta + 2 L alpha + eta D`, which these sizes make three quarters of `epsilon`.
@@ -167,7 +167,7 @@ def uniform_recipe(*, lipschitz: float, diameter: float, epsilon: float, dim: in
         epsilon: The error to stay below.
         dim: The dimension of the space, or subspace, of the directions.
 
-    Example:
+    Examples:
         >>> from cnfjax import ball_net, box_net, reconstruct, uniform_recipe
         >>> recipe = uniform_recipe(lipschitz=2, diameter=2, epsilon=0.1, dim=1)
         >>> x = box_net(-1, 1, recipe.delta)

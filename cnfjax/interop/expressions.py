@@ -29,7 +29,7 @@ def planes(model: Model) -> tuple[Floats, Floats]:
     Returns:
         The slopes, each shaped like an input, and the intercepts, as NumPy arrays in float64.
 
-    Example:
+    Examples:
         >>> from cnfjax import planes, reconstruct
         >>> slopes, intercepts = planes(reconstruct([1, 2, 3], [1, 4, 9], gradients=[2, 4, 6])[0])
         >>> slopes.tolist(), intercepts.round(4).tolist()
@@ -65,7 +65,7 @@ def to_cvxpy(model: Model, variable: "cvxpy.Expression", context: Any = None) ->
         context: For a partly convex model: numbers, or a `cvxpy.Parameter`. With a parameter the
             expression is DPP, so a problem compiles once, if `variable` holds no parameter itself.
 
-    Example:
+    Examples:
         >>> import cvxpy as cp
         >>> from cnfjax import MaxAffine, to_cvxpy
         >>> hours = cp.Variable(24)

@@ -37,7 +37,7 @@ def save(path: str | os.PathLike[str], model: Saved) -> None:
         ValueError: For what could not be loaded again: a kernel or basis that is your own callable,
             or weights that are not finite or not admissible.
 
-    Example:
+    Examples:
         >>> import os, tempfile
         >>> from cnfjax import MaxAffine, save
         >>> with tempfile.TemporaryDirectory() as folder:
@@ -89,7 +89,7 @@ def load(path: str | os.PathLike[str]) -> Any:
         ValueError: Says whether the file is truncated or damaged, not from cnfjax, from a newer
             release, or holds weights that are not admissible.
 
-    Example:
+    Examples:
         >>> import tempfile
         >>> from cnfjax import MaxAffine, load, save
         >>> with tempfile.TemporaryDirectory() as folder:

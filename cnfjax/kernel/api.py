@@ -51,7 +51,7 @@ def max_affine(
     Returns:
         The maxima, shaped `(...)`.
 
-    Example:
+    Examples:
         >>> from cnfjax import max_affine
         >>> max_affine([[-2.0], [0.5]], [[1.0], [-1.0]], [0.0, 0.0]).tolist()
         [2.0, 0.5]
@@ -72,7 +72,7 @@ def argmax_affine(
     Planes whose scores differ only by rounding may win in either order. Where `max_affine` is
     NaN, the index is that of the first undefined score, as in NumPy.
 
-    Example:
+    Examples:
         >>> from cnfjax import argmax_affine
         >>> argmax_affine([[-2.0], [0.0]], [[1.0], [-1.0]], [0.0, 0.0]).tolist()
         [1, 0]

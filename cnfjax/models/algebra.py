@@ -30,7 +30,7 @@ def maximum(*terms: Model | ArrayLike) -> Model:
 
     If every model is a maximum of planes, so is the result. It is never below any of the numbers.
 
-    Example:
+    Examples:
         >>> from cnfjax import MaxAffine, maximum
         >>> call = maximum(MaxAffine([1.0], [-100.0]), 0)
         >>> call([90.0, 130.0]).tolist()
@@ -42,7 +42,7 @@ def maximum(*terms: Model | ArrayLike) -> Model:
 def minimum(*terms: Model | ArrayLike) -> Model:
     """The pointwise minimum of concave models and numbers, as `maximum` is of convex ones.
 
-    Example:
+    Examples:
         >>> from cnfjax import MaxAffine, minimum
         >>> minimum(MaxAffine([2.0], [0.0]), 5)([1.0, 9.0]).tolist()
         [2.0, 5.0]
@@ -59,7 +59,7 @@ def anchor(model: Model, at: ArrayLike = 0.0) -> Model:
         model: Any model or raw parameters.
         at: Shaped like an input, or one number for every entry.
 
-    Example:
+    Examples:
         >>> from cnfjax import MaxAffine, anchor
         >>> anchor(MaxAffine([1.0, 3.0], [5.0, 3.0]), at=2.0)([0.0, 2.0, 4.0]).tolist()
         [2.0, 0.0, 0.0]

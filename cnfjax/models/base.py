@@ -32,7 +32,7 @@ class Model(eqx.Module):
 
     `f + g`, `f + 3.0`, `2.0 * f`, `f / 2.0` and `-f` are models too. A result that would be
     neither convex nor concave is an error. Constructors check no values, because JAX calls them
-    with tracers and placeholders.
+    with tracers and placeholders. `.at` fixes the context of a partly convex model.
 
     Attributes:
         element_shape: The shape of one input.
@@ -146,7 +146,7 @@ def apply(
     Returns:
         One value for each element, shaped `(...)`.
 
-    Example:
+    Examples:
         >>> from cnfjax import MaxAffine, apply
         >>> apply(MaxAffine([-1.0, 2.0], [0.0, 0.0]), [-3.0, 3.0]).tolist()
         [3.0, 6.0]

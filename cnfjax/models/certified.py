@@ -14,7 +14,7 @@ def lipschitz_bound(model: Model) -> Array:
     For a maximum of planes it is the largest norm of a slope, rounded up. For a network it comes
     from ellipsoids that hold each unit's slopes, and its gradient treats their tuning as fixed.
 
-    Example:
+    Examples:
         >>> from cnfjax import MaxAffine, lipschitz_bound
         >>> round(float(lipschitz_bound(MaxAffine([[3.0, 4.0], [1.0, 0.0]], [0.0, 0.0]))), 4)
         5.0
@@ -24,11 +24,11 @@ def lipschitz_bound(model: Model) -> Array:
 
 
 def product_bound(model: Model) -> Array:
-    """The paper's bound for a CNF (Lemma 5.5): the product of its layers' spectral norms.
+    """A loose bound for a CNF: the product of its layers' spectral norms.
 
     A skip adds its own norm at its layer. `lipschitz_bound` is usually many times smaller.
 
-    Example:
+    Examples:
         >>> from cnfjax import MaxAffine, product_bound, to_cnf
         >>> round(float(product_bound(to_cnf(MaxAffine([-1.0, 2.0], [0.0, 0.0])))), 2)
         2.24
@@ -47,7 +47,7 @@ def _product_bound(model: Model) -> Array:
     network = in_one_precision(model).convex_core
     if not isinstance(network, CNF):
         raise ValueError(
-            "product_bound is for a Definition 2.2 network, such as `init`, `to_cnf` and "
+            "product_bound is for a piecewise-linear network, such as `init`, `to_cnf` and "
             "`fit(strict=True)` make. `lipschitz_bound` takes any model."
         )
     return network.product_bound()

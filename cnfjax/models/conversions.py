@@ -20,12 +20,12 @@ from cnfjax.spaces import Euclidean
 
 
 def to_cnf(model: Model) -> Model:
-    """Theorem 3.3: a maximum of planes as a CNF with the same values.
+    """A maximum of planes as a CNF with the same values.
 
     Its one hidden layer has identity weights, which are not stored, gates of 1 and a single group.
     A `Functional` stays one, around that CNF.
 
-    Example:
+    Examples:
         >>> from cnfjax import MaxAffine, to_cnf
         >>> float(to_cnf(MaxAffine([-1.0, 1.0], [0.0, 0.0]))(-2.0))
         2.0
@@ -51,7 +51,7 @@ def to_params(model: Model) -> Params:
     so the usual learning rates work. Training keeps the convexity and any subspace that the model
     is confined to, but no bound on the slopes.
 
-    Example:
+    Examples:
         >>> from cnfjax import apply, reconstruct, to_params
         >>> params = to_params(reconstruct([-2, -1, 0, 1, 2], [4, 1, 0, 1, 4])[0])
         >>> round(float(apply(params, 2.0)), 4)

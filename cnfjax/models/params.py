@@ -115,7 +115,7 @@ def constrain(params: Model) -> Model:
     Parameters from `init` give a `CNF`. Those that `to_params` made of a driver's model give a
     `Functional` again. A model that is already admissible comes back as it is.
 
-    Example:
+    Examples:
         >>> import jax
         >>> from cnfjax import constrain, init
         >>> network = constrain(init(jax.random.key(0), 3))

@@ -30,7 +30,7 @@ def regrid(model: Model, space: Space) -> Functional:
         model: One whose space is `L2` or `Sobolev`.
         space: The same kind of space, on the new grid.
 
-    Example:
+    Examples:
         >>> from cnfjax import reconstruct, regrid, spaces
         >>> levels = [[-1, -1], [0, 0], [1, 1]]
         >>> model, _ = reconstruct(levels, [1, 0, 1], space=spaces.L2([0, 1]))

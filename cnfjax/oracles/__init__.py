@@ -66,7 +66,7 @@ def optimize(
     Raises:
         ValueError: For malformed input, and for answers that contradict convexity.
 
-    Example:
+    Examples:
         >>> import numpy as np
         >>> from cnfjax import optimize
         >>> found = optimize(lambda x: (np.exp(x), np.exp(x)), lower=-5, upper=5, cost=-1)

@@ -89,7 +89,7 @@ class LevelMethod:
         while True:
             values = lowered + slopes @ (self.minimiser - centre)
             if is_used.any() and is_used[values.argmax()]:
-                self.estimate = best + (values + heights - lowered).max()
+                self.estimate = best + values.max() + (heights - lowered)[heights.argmax()]
                 return
             is_used[np.argsort(np.where(is_used, np.inf, -values))[:count]] = True
             found = self.polytope.lowest(slopes[is_used], lowered[is_used], centre, 1, walls)

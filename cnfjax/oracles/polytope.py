@@ -132,24 +132,29 @@ class Polytope(NamedTuple):
         """
         low, high = np.maximum(-centre, -radius), np.minimum(1 - centre, radius)
         below, equal = (Rows(a, b - a @ centre) for a, b in (self.below.joined(more), self.equal))
-        # The solver's tolerances are absolute, so it sees heights of order one.
-        scale = np.median(abs(heights)) + 1e-6 * np.median(abs(slopes).max(1)) or 1
-        cuts = np.column_stack([slopes / scale, -np.ones(len(slopes))])
+        # The solver's tolerances are absolute, so its units are those of the cuts nearest the top.
+        near = np.argsort(-heights)[: len(centre) + 2]
+        steepness = np.median(abs(slopes[near]).max(1))
+        scale = max(np.ptp(heights[near]), 1e-12 * steepness) or 1
+        unit = min(1, 1e3 * scale / steepness) if steepness else 1
+        cuts = np.column_stack([slopes * (unit / scale), -np.ones(len(slopes))])
+        divisors = np.maximum(abs(cuts).max(1) / 1e4, 1)
         found = linprog(
             np.eye(1, len(centre) + 1, len(centre))[0],
-            np.vstack([cuts, np.pad(below.matrix, ((0, 0), (0, 1)))]),
-            np.append(-heights / scale, below.limits),
+            np.vstack([cuts / divisors[:, None], np.pad(below.matrix, ((0, 0), (0, 1)))]),
+            np.append((heights.max() - heights) / scale / divisors, below.limits / unit),
             np.pad(equal.matrix, ((0, 0), (0, 1))),
-            equal.limits,
-            np.array([[*low, -np.inf], [*high, np.inf]]).T,
+            equal.limits / unit,
+            np.array([[*low, -np.inf], [*high, np.inf]]).T / unit,
             options=_OPTIONS,
         )
         if not found.success:
             return None
         shares, pulls = np.split(np.maximum(-found.ineqlin.marginals, 0), [len(slopes)])
-        weights = np.r_[shares, scale * pulls, -scale * found.eqlin.marginals] / shares.sum()
+        shares, pulls = shares / divisors, np.append(pulls, -found.eqlin.marginals) * scale / unit
+        weights = np.append(shares, pulls) / shares.sum()
         matrix = np.vstack([slopes, below.matrix, equal.matrix])
         constants, slope = np.r_[heights, -below.limits, -equal.limits], weights @ matrix
         size = abs(weights) @ (abs(constants) + abs(matrix).sum(1))
         bound = weights @ constants + np.minimum(slope * low, slope * high).sum()
-        return centre + found.x[:-1], float(bound - (sum(matrix.shape) + 8) * DOUBLE * size)
+        return centre + unit * found.x[:-1], float(bound - (sum(matrix.shape) + 8) * DOUBLE * size)

@@ -2,7 +2,7 @@
 
 A position is its **loss** in each scenario, so more is worse, and `risk(x + c) = risk(x) + c`.
 For profits, pass their negatives. Each model is `max_k (q_k . x - penalty_k)`, where each `q_k` is
-a probability on the scenarios.
+a probability on the scenarios. A law-invariant one sorts `x` first.
 """
 
 from typing import Any
@@ -65,7 +65,7 @@ def measure(
     Raises:
         ValueError: For malformed input, and for values that no such measure has.
 
-    Example:
+    Examples:
         >>> from cnfjax import risk
         >>> model, _ = risk.measure([[1, 0], [0, 1]], [0.75, 0.75], coherent=True)
         >>> round(float(model([12.0, 8.0])), 4)
@@ -98,7 +98,7 @@ def superhedging_price(
     Returns:
         The model and a report. The buyer's price of a claim is `-model(-claim)`.
 
-    Example:
+    Examples:
         >>> from cnfjax import risk
         >>> price, _ = risk.superhedging_price([[1, 0]], [0.25], hedges=[[3, -1]])
         >>> round(float(price([8.0, 4.0])), 3)
@@ -122,7 +122,7 @@ def superhedging_price(
 def scenario_weights(model: Model, losses: ArrayLike) -> Array:
     """The worst-case weighting of the scenarios for each position: the model's slope there.
 
-    Example:
+    Examples:
         >>> from cnfjax import risk
         >>> model, _ = risk.measure([[1, 0], [0, 1]], [0.75, 0.75], coherent=True)
         >>> [round(float(q), 3) for q in risk.scenario_weights(model, [12.0, 8.0])]

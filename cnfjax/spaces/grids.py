@@ -19,7 +19,7 @@ class Weighted(Space):
     Args:
         weights: Shaped like an element, and not negative. A model ignores entries of weight zero.
 
-    Example:
+    Examples:
         >>> from cnfjax import spaces
         >>> float(spaces.Weighted([0.25, 4.0]).inner([2, 1], [2, 3]))
         13.0
@@ -57,7 +57,7 @@ class L2(Weighted):
     Args:
         grid: Increasing points, evenly spaced or not. For fields, a tuple with those of each axis.
 
-    Example:
+    Examples:
         >>> from cnfjax import spaces
         >>> round(float(spaces.L2([0, 1, 4]).norm([1, 1, 1])), 5)
         2.0

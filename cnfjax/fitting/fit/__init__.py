@@ -110,7 +110,7 @@ def fit(
         strong_convexity: Add a trained quadratic term, and keep the curvature at least this, in the
             norm of the space; 0 only allows the term. Otherwise the model is globally Lipschitz.
         concave: Fit a concave function.
-        strict: Train one network of Definition 2.2, with no smooth terms and no skips.
+        strict: Train one piecewise-linear network, with no smooth terms and no skips.
         architecture: Train one network from `architecture(key, dim)`, which gives raw parameters
             for scaled data, as `functools.partial(init, widths=(64, 64))` does.
         start: Train on from this model or these raw parameters, in the units of `x` and `y`.
@@ -128,7 +128,7 @@ def fit(
     Raises:
         ValueError: For malformed input. Data that clearly contradicts the shape gets a warning.
 
-    Example:
+    Examples:
         >>> import functools
         >>> import numpy as np
         >>> from cnfjax import fit, init

@@ -45,7 +45,7 @@ class FitReport:
             its steps ran out.
         history: That of the network with the least held-out error.
         distinct_samples: How many there were.
-        dimension: That of V_d, the subspace that was found for the samples.
+        dimension: That of the subspace that was found for the samples.
         residual: The largest distance of a sample from it, in the norm of the space.
         networks: How many networks the model averages.
     """

@@ -82,7 +82,7 @@ def self_tuning_ridge() -> optax.GradientTransformation:
     held-out error as it trains; in any other loop they stay zero. They can be large, so follow it
     with an optimiser that scales its steps, as Adam does.
 
-    Example:
+    Examples:
         >>> import optax
         >>> from cnfjax import self_tuning_ridge
         >>> optimizer = optax.chain(self_tuning_ridge(), optax.nadam(1e-2))

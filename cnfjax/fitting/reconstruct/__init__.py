@@ -46,7 +46,7 @@ def reconstruct(
     mesh: Mesh | None = None,
     progress: bool = True,
 ) -> tuple[Functional, ReconstructionReport]:
-    """A convex, Lipschitz function through exact samples: formula (3.1), one direction a sample.
+    """A convex, Lipschitz function through exact samples: a maximum of planes, one for each.
 
     Each direction is an estimate of the gradient, moved as little as possible to make its plane
     touch its own sample and stay under all the others. The model is for evaluation, not training.
@@ -79,7 +79,7 @@ def reconstruct(
         ValueError: For malformed input, and for data that is not convex or contradicts the
             stated shape. The message names the rows that prove it.
 
-    Example:
+    Examples:
         >>> from cnfjax import reconstruct
         >>> model, report = reconstruct([-2, -1, 0, 1, 2], [4, 1, 0, 1, 4])
         >>> round(float(model(1.0)), 5), round(report.lipschitz, 5)

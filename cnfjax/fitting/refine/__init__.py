@@ -76,7 +76,7 @@ def refine(
     Raises:
         ValueError: For malformed input, and for values that contradict the stated shape.
 
-    Example:
+    Examples:
         >>> import numpy as np
         >>> from cnfjax import refine
         >>> points = np.linspace(-1, 2, 301)

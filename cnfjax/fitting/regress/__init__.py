@@ -85,7 +85,7 @@ def regress(
             more than 10,000 distinct points in several dimensions, without `max_planes`. Data
             that contradicts the shape gets a warning.
 
-    Example:
+    Examples:
         >>> from cnfjax import regress
         >>> model, report = regress([0, 1, 2, 3], [3, 1, 0, 2], monotone=-1)
         >>> round(float(model(3.0)), 3), round(report.objective, 3)

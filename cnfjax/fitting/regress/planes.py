@@ -33,7 +33,9 @@ def planes_through(
         planes = planes_of(problem, shape.least_norm_slope[None], np.nan)
         return planes._replace(intercepts=planes.intercepts * (not regression.is_homogeneous))
     if regression.is_homogeneous:
-        planes = through_zero(problem._replace(allowance=tolerance / 100))
+        planes = through_zero(
+            problem._replace(samples=fitted.about_zero(), allowance=tolerance / 100)
+        )
     elif whitening.points.shape[1] == 1 and len(solution.values) > MANY_POINTS:
         chords = _chords(whitening.points[:, 0], solution.values, tolerance)
         planes = planes_of(problem, chords[:, None] @ whitening.to_user, np.nan)

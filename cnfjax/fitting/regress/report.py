@@ -13,7 +13,7 @@ class RegressionReport:
         objective: The weighted sum of its losses; for the squared loss, of its squared errors.
         gap: No function of the stated shape has an objective lower by more than this share (with
             `ridge`, counting its penalty). It is that of the model as returned, against functions
-            on V_d. A nearly exact fit counts as one that is off by 0.1%. NaN if `local`.
+            on the samples' span. A nearly exact fit counts as one off by 0.1%. NaN if `local`.
         lipschitz: A proven bound on the model's Lipschitz constant, `lipschitz_bound(model)`.
         converged: Whether the solver's own gap is at most 1e-5 (above 2,000 distinct points, 1e-3),
             and rounding the model has not spoiled the fit.
@@ -21,7 +21,7 @@ class RegressionReport:
         delta: That of the Huber loss, given or estimated; otherwise None.
         iterations: How many the solver took.
         distinct_samples: How many there were.
-        dimension: That of V_d, the subspace that was found for the samples.
+        dimension: That of the subspace that was found for the samples.
         residual: The largest distance of a sample from it, in the norm of the space.
         planes: How many planes the model has.
         ridge: Its strength, as given or chosen.

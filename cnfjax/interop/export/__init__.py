@@ -31,7 +31,7 @@ def export(path: str | os.PathLike[str], model: Model) -> None:
     Raises:
         ValueError: If the format cannot express the model. The message names the way out.
 
-    Example:
+    Examples:
         >>> import runpy, tempfile
         >>> from cnfjax import MaxAffine, export
         >>> with tempfile.TemporaryDirectory() as folder:

@@ -59,7 +59,7 @@ def minimize(
         A_eq: With `b_eq`, the constraints `A_eq @ x == b_eq`.
         b_eq: One number for each row.
 
-    Example:
+    Examples:
         >>> from cnfjax import MaxAffine, minimize
         >>> found = minimize(MaxAffine([-1.0, 2.0], [0.0, 0.0]), lower=3)
         >>> found.status, round(found.value, 5)
@@ -81,7 +81,7 @@ def maximize(
 ) -> Optimum:
     """The global maximum of a concave model. The arguments are those of `minimize`.
 
-    Example:
+    Examples:
         >>> from cnfjax import MaxAffine, maximize
         >>> round(maximize(-MaxAffine([-1.0, 2.0], [0.0, 0.0]), lower=3).value, 5)
         -6.0

@@ -55,7 +55,7 @@ def init(
         monotone: +1 for increasing, -1 for decreasing, 0 for free; one for all entries or each.
             It holds for every value of the leaves.
 
-    Example:
+    Examples:
         >>> import jax
         >>> from cnfjax import apply, init
         >>> params = init(jax.random.key(0), 3, widths=(16, 2), groups=[4, [[0, 2], [1]]])

@@ -92,7 +92,7 @@ def init_smooth(
         strong_convexity: Add a trainable quadratic whose eigenvalues are at least this, which may
             be 0. The model starts near `|x|^2 / 2`, and has no Lipschitz constant.
 
-    Example:
+    Examples:
         >>> import jax
         >>> from cnfjax import init_smooth
         >>> params = init_smooth(jax.random.key(0), 3, strong_convexity=0.5)

@@ -50,7 +50,7 @@ class Layer(eqx.Module):
 
 
 class CNF(Core):
-    """Planes, then layers that are convex and increasing: convex and Lipschitz by Theorem 3.3.
+    """Planes, then layers that are convex and increasing: a piecewise-linear ICNN.
 
     These are admissible weights, for evaluation. Train what `init` or `to_params` returns. The
     constructor checks nothing; `from_weights` does.

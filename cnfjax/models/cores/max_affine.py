@@ -97,7 +97,7 @@ def from_directions(
     implementation: Implementation = "auto",
     mesh: Mesh | None = None,
 ) -> MaxAffine:
-    """Formula (3.1): for each direction, the highest plane of that slope under all the samples.
+    """For each direction, the highest plane of that slope under all the samples.
 
     `f(z) = max_m (p_m . z + min_n (y_n - p_m . x_n))`. For any data it is convex, no steeper
     than the longest direction, and at or below every sample. This is a pure function: it works
@@ -110,7 +110,7 @@ def from_directions(
         implementation: See `max_affine`.
         mesh: See `max_affine`. Here the directions are the rows, and the samples the planes.
 
-    Example:
+    Examples:
         >>> from cnfjax import from_directions
         >>> model = from_directions([-1.0, 1.0], [-2.0, 0.0, 2.0], [2.0, 0.0, 2.0])
         >>> float(model(-0.5))

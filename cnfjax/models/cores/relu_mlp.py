@@ -21,10 +21,11 @@ _SINGLE = [[1], [-1]], [[1, -1]]
 
 
 class ExtremumMLP(eqx.Module):
-    """A Definition 2.1 network, with zero biases, for the maximum or minimum of its inputs.
+    """A ReLU network, with zero biases, for the maximum or minimum of its inputs.
 
     It plays a knockout tournament, one round a layer. Its weights follow from `inputs` alone, so
-    they are no leaves. Some are negative: the maximum is convex, but it is not a CNF.
+    they are no leaves. Some are negative: the maximum is convex, but it is not a CNF. It has sparse
+    `.matrices`, a `.size`, a `.width` and a `.depth`.
 
     Attributes:
         inputs: How many numbers it takes, along the last axis.
@@ -88,7 +89,7 @@ def _matrices(inputs: int, minimum: bool) -> list[sparse.csr_array]:
 
 
 class ReluMLP(MaxAffine):
-    """Formula (3.3): `x -> maximum(slopes @ x + intercepts)`, whose intercepts `minimum` found.
+    """`x -> maximum(slopes @ x + intercepts)`, whose intercepts `minimum` found.
 
     Attributes:
         maximum: The network over the M directions.
@@ -113,13 +114,13 @@ class ReluMLP(MaxAffine):
 
 
 def to_relu_mlp(directions: ArrayLike, x: ArrayLike, y: ArrayLike) -> ReluMLP:
-    """Theorem 3.2's networks, which compute what `from_directions` does, up to rounding.
+    """Two ReLU networks, which compute what `from_directions` does, up to rounding.
 
     Returns:
         A model whose `maximum` and `minimum` are callable, and have `matrices` in SciPy's sparse
         format, a `size`, a `width` and a `depth`. `from_directions` is far faster.
 
-    Example:
+    Examples:
         >>> from cnfjax import to_relu_mlp
         >>> model = to_relu_mlp([-1.0, 1.0], [-2.0, 0.0, 2.0], [2.0, 0.0, 2.0])
         >>> float(model(-0.5)), model.minimum.depth
