@@ -23,7 +23,7 @@ _FORMS |= {f"Reduce{name}": f"{{0}}.{name.lower()}(axis=-1)" for name in ("Max",
 _FORMS |= {
     "Concat": "np.hstack([{all}])",
     "Gather": "{0}[:, {1}]",
-    "Runs": "{0}.reshape(len({0}), *{1}[1:])",
+    "Runs": "{0}.reshape(len({0}), {1}, {2})",
     "Sigmoid": "(1 + np.tanh({0} / 2)) / 2",
     "TopK": "-np.sort(-{0})",
 }
@@ -78,6 +78,8 @@ def written(model: Model) -> bytes:
     }
 
     def line(result: str, operation: str, names: list[str]) -> str:
+        if operation == "Runs":
+            names = [names[0], *map(str, graph.arrays[names[1]][1:])]
         names = [short.get(name, name) for name in names]
         return f"    {result} = " + _FORMS[operation].format(*names, all=", ".join(names))
 
