@@ -163,4 +163,7 @@ class TailMeans(Stage):
         import cvxpy as cp
 
         pairs = zip(rows_of(heights), itertools.cycle(self.counts.tolist()))
-        return cp.hstack([cp.sum_largest(row, count) / count for row, count in pairs])
+        # CVXPY 1.6 cannot evaluate `sum_largest` of all the entries.
+        return cp.hstack(
+            [(cp.sum_largest(row, k) if k < row.size else cp.sum(row)) / k for row, k in pairs]
+        )
