@@ -91,7 +91,7 @@ def test_the_product_bound_is_lemma_5_5():
     model = constrain(network("no skips"))
     norms = [np.linalg.norm(a, 2) for a in (model.slopes, *(x.weights for x in model.layers))]
     assert product_bound(model) == pytest.approx(np.prod(norms), rel=1e-4)
-    with pytest.raises(ValueError, match=r"Definition 2\.2"):
+    with pytest.raises(ValueError, match="piecewise-linear network"):
         product_bound(smooth_model(0))
 
 
