@@ -128,6 +128,30 @@ def test_a_box_that_nothing_closes_is_refused():
         optimize(bowl, lower=0, upper=[1, np.inf])
 
 
+@pytest.mark.parametrize("sign", [1, -1])
+def test_a_box_that_the_constraints_imply_cuts_nothing_off(sign):
+    # HiGHS ignores an entry this small, and so finds |x[0]| <= 1, where it may be 1.1.
+    rows = {"A_ub": [[1, -1e-10], [-1, -1e-10]], "b_ub": [1, 1]}
+    box = {"lower": [-np.inf, 0], "upper": [np.inf, 1e9]}
+    found = optimize(lambda x: (2 + sign * x[0, 0], [sign, 0]), **box, **rows)
+    assert found.status == "optimal"
+    assert found.bound <= 0.9 <= found.value + 1e-8 <= 0.901
+
+
+def test_entries_that_only_the_constraints_pin():
+    rows = {"A_eq": [[1, 0, 0], [0, 1, 0]], "b_eq": [0, 3], "A_ub": [[0, 0, 1]], "b_ub": [4]}
+    found = optimize(bowl, lower=[-np.inf, -np.inf, -1], upper=np.inf, **rows)
+    assert found.status == "optimal"
+    assert found.bound <= 6 <= found.value + 1e-8 <= 6.001
+
+
+def test_the_summary_says_certified_only_of_a_proof():
+    assert "inf (certified)" in str(optimize(bowl, **BOX, A_ub=[1, 1], b_ub=-9))
+    outside = np.full((1, 2), 9.0)
+    unasked = optimize(bowl, **BOX, samples=(outside, *bowl(outside)), budget=0)
+    assert "nothing is proved" in str(unasked)
+
+
 def test_the_history_has_both_bounds():
     found = optimize(bowl, **BOX)
     best, bound = (line.get_ydata() for line in cnfjax.plot.history(found).lines)

@@ -61,15 +61,7 @@ class Polytope(NamedTuple):
             np.arange(len(matrix)) >= np.isfinite([region.low, region.high]).sum()
         )
         below, equal = (Rows(matrix[rows], region.limits[rows]) for rows in (is_below, is_equal))
-        ends = np.array([region.low, region.high])
-        for side, entry in np.argwhere(np.isinf(ends)):
-            aim = (1 - 2 * side) * np.eye(1, len(x), entry)[0]
-            if not (found := linprog(aim, *below, *equal, ends.T)).success:
-                raise ValueError(
-                    f"{('lower', 'upper')[side]} is infinite in entry {entry}, and no constraint "
-                    "limits it. A proof needs a finite box; a generous one costs few more calls."
-                )
-            ends[side, entry] = found.x[entry] - aim[entry] * 1e-7 * abs(found.x[entry])
+        ends = _finite_box(np.array([region.low, region.high]), below, equal, x)
         low, widths = ends[0], ends[1] - ends[0]
         below, equal = (Rows(a * widths, b - a @ low).normalised() for a, b in (below, equal))
         pinned = np.eye(len(x))[widths == 0]
@@ -153,8 +145,45 @@ class Polytope(NamedTuple):
         shares, pulls = np.split(np.maximum(-found.ineqlin.marginals, 0), [len(slopes)])
         shares, pulls = shares / divisors, np.append(pulls, -found.eqlin.marginals) * scale / unit
         weights = np.append(shares, pulls) / shares.sum()
-        matrix = np.vstack([slopes, below.matrix, equal.matrix])
-        constants, slope = np.r_[heights, -below.limits, -equal.limits], weights @ matrix
-        size = abs(weights) @ (abs(constants) + abs(matrix).sum(1))
-        bound = weights @ constants + np.minimum(slope * low, slope * high).sum()
-        return centre + unit * found.x[:-1], float(bound - (sum(matrix.shape) + 8) * DOUBLE * size)
+        rows = Rows(slopes, -heights).joined(below, equal)
+        return centre + unit * found.x[:-1], _least_mixture(rows, weights, low, high)
+
+
+def _least_mixture(rows: Rows, weights: Floats, low: Floats, high: Floats) -> float:
+    """The least `weights . (matrix @ u - limits)` in a box, less what rounding can have added."""
+    slope = weights @ rows.matrix
+    least = np.minimum(slope * low, slope * high).sum() - weights @ rows.limits
+    size = abs(weights) @ (abs(rows.limits) + abs(rows.matrix) @ np.maximum(abs(low), abs(high)))
+    return float(least - (sum(rows.matrix.shape) + 8) * DOUBLE * size)
+
+
+def _finite_box(ends: Floats, below: Rows, equal: Rows, feasible: Floats) -> Floats:
+    """The two corners, with each infinite bound replaced by one that the rows imply.
+
+    A solver's multipliers prove each by weak duality, but only within a larger box around a
+    `feasible` point. If those bounds lie strictly inside it, by convexity they hold everywhere.
+    """
+    guesses, proofs = ends.copy(), []
+    for side, entry in np.argwhere(np.isinf(ends)):
+        sign = 1 - 2 * side
+        aim = Rows(sign * np.eye(1, ends.shape[1], entry), np.zeros(1))
+        if not (found := linprog(aim.matrix[0], *below, *equal, ends.T)).success:
+            raise _not_bounded(side, entry)
+        guesses[side, entry] = found.x[entry] - sign * 1e-7 * abs(found.x[entry])
+        weights = np.r_[1, np.maximum(-found.ineqlin.marginals, 0), -found.eqlin.marginals]
+        proofs.append((side, entry, sign, aim, weights))
+    margin = abs(guesses).max() + abs(feasible).max() or 1
+    larger = (guesses + margin * np.array([[-1], [1]])).clip(*ends)
+    for side, entry, sign, aim, weights in proofs:
+        proved = _least_mixture(aim.joined(below, equal), weights, *larger)
+        if proved <= sign * larger[side, entry]:
+            raise _not_bounded(side, entry)
+        guesses[side, entry] = sign * min(proved, sign * guesses[side, entry])
+    return guesses
+
+
+def _not_bounded(side: int, entry: int) -> ValueError:
+    return ValueError(
+        f"{('lower', 'upper')[side]} is infinite in entry {entry}, and no constraint is seen to "
+        "limit it. A proof needs a finite box; a generous one costs few more calls."
+    )

@@ -1,5 +1,6 @@
 """The result of `optimize`."""
 
+import math
 from dataclasses import dataclass, field
 from typing import Literal
 
@@ -40,7 +41,8 @@ class Optimization:
     exception: BaseException | None
 
     def __str__(self) -> str:
-        proved = f"{self.bound:.8g} (certified)" if len(self.samples) > 2 else "nothing is proved"
+        is_proved = math.isfinite(self.bound) or self.status == "infeasible"
+        proved = f"{self.bound:.8g} (certified)" if is_proved else "nothing is proved"
         lines = [
             f"Optimisation with {self.calls:,} calls: {self.status}",
             f"  best value  {self.value:.8g}",
