@@ -66,6 +66,15 @@ def test_near_copies_merge_and_the_count_can_be_capped():
         simplify(parabola, x, tolerance=1e-3, max_planes=5)
 
 
+@pytest.mark.parametrize("sign", [1, -1])
+def test_the_reported_error_is_that_of_the_returned_model(sign):
+    # At this offset float32 moves in steps of 1 / 16, which the exact planes do not show.
+    x = np.linspace(-1, 1, 200)
+    model = sign * (from_cuts(x, x**2, 2 * x) + 1e6)
+    simple, report = simplify(model, x, max_planes=5)
+    assert report.max_error == (sign * (model(x) - simple(x))).max() == 1 / 16
+
+
 def test_minimize_adds_a_cost():
     model = from_cuts([9, 11], [1, 1], [-2, 2])
     assert cnfjax.minimize(model, cost=1) == (10, 9, "optimal")

@@ -10,7 +10,7 @@ from jax import Array
 from numpy.typing import ArrayLike
 
 from cnfjax.arguments import positive_integer, positive_number
-from cnfjax.arrays import Floats, Indices
+from cnfjax.arrays import Floats
 from cnfjax.data.numbers import read_numbers
 from cnfjax.data.reading import read_given
 from cnfjax.fitting.interpolation.thinning import few_planes
@@ -73,7 +73,8 @@ class SimplificationReport:
 
     Attributes:
         planes: How many it kept.
-        max_error: The most that the result falls short of the model at the points.
+        max_error: The most that the result falls short of the model at the points, as both
+            evaluate in their own precision.
     """
 
     planes: int
@@ -115,37 +116,36 @@ def simplify(
     placed = placed[np.lexsort(placed.T[::-1])]  # the cover's first sweep goes in this order
     kernel = HostKernel("auto", tracker(False))
     if core.is_one_table:
-        slopes, intercepts = core.planes()
-        values, nearest = kernel.best_planes(placed, slopes, intercepts, "")  # type: ignore[arg-type]
+        slopes, intercepts = map(np.asarray, core.planes())
+        values, nearest = kernel.best_planes(placed, slopes, intercepts, "")
     else:
         values, slopes, intercepts = _tangents(core, placed, dtype)
         nearest = np.arange(len(placed))
     sizes = (np.abs(placed * slopes[nearest]).sum(1) + np.abs(intercepts[nearest])).max()
     floor = tolerance + 2 * float(np.finfo(dtype).eps) * sizes
 
-    def cover(gap: float) -> tuple[Indices, float]:
-        table: Any = slopes, intercepts
-        kept = few_planes(placed, values, table[0], table[1], nearest, gap, kernel)
-        reached = kernel.best_planes(placed, table[0][kept], table[1][kept], "")[0]
-        return kept, float((values - reached).max().clip(0))
+    cover = partial(few_planes, placed, values, slopes, intercepts, nearest, kernel=kernel)
 
     # Aiming a little closer leaves room for the rounding of an evaluation.
-    kept, error = cover(max(floor - tolerance, 2 * tolerance - floor))
-    if len(kept) > most:
-        first = nearest[len(nearest) // 2]
-        kept, error = np.array([first]), (values - placed @ slopes[first] - intercepts[first]).max()
-        low, high = max(floor, 1e-6 * error), error
+    kept = cover(max(floor - tolerance, 2 * tolerance - floor))
+    if is_capped := len(kept) > most:
+        kept = nearest[[len(nearest) // 2]]
+        high = (values - placed @ slopes[kept[0]] - intercepts[kept[0]]).max()
+        low = max(floor, 1e-6 * high)
         for _ in range(_BISECTIONS):
             found = cover(gap := (low * high) ** 0.5)
-            if len(found[0]) <= most:
-                (kept, error), high = found, gap
+            if len(found) <= most:
+                kept, high = found, gap
             else:
                 low = gap
-        if 0 < tolerance < error:
-            warn(f"With max_planes={most} the error is {error:.3g}, above tolerance={tolerance:g}.")
-    planes: Any = 0 * slopes[kept], intercepts[kept], slopes[kept]
-    report = SimplificationReport(planes=len(kept), max_error=float(error))
-    return _model(frame, planes[0], planes[1], planes[2], dtype), report
+    simple = _model(frame, 0 * slopes[kept], intercepts[kept], slopes[kept], dtype)
+
+    x, remainders = (part.reshape(-1, frame.size) for part in given[:2])
+    wanted, reached = (kernel.values(f, x, remainders) for f in (model, simple))
+    error = max(0.0, float((frame.sign * (wanted - reached)).max()))
+    if is_capped and 0 < tolerance < error:
+        warn(f"With max_planes={most} the error is {error:.3g}, above tolerance={tolerance:g}.")
+    return simple, SimplificationReport(planes=len(kept), max_error=error)
 
 
 def _tangents(core: Core, points: Floats, dtype: np.dtype) -> tuple[Any, Any, Any]:

@@ -56,6 +56,7 @@ class HostKernel(NamedTuple):
     ) -> Floats:
         """The model at the flat points `x + remainders`, in its own precision."""
         x = x.reshape(len(x), -1)
+        model = Functional(model) if type(model) is MaxAffine else model
         if isinstance(model, Functional):
             origin = None if model.origin is None else np.asarray(model.origin)
             x = x if origin is None else x - origin.ravel() + remainders
