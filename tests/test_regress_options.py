@@ -136,6 +136,17 @@ def test_enough_planes_come_near_the_exact_optimum_and_keep_its_shape(options):
 
 
 @pytest.mark.slow
+@pytest.mark.parametrize(
+    ("count", "options"),
+    [(12_000, {}), (2_400, {"homogeneous": True}), (2_400, {"interval": (0, 9)})],
+)
+def test_rows_past_the_limit_are_refused_before_any_fold_is_fitted(count, options, monkeypatch):
+    monkeypatch.setattr("cnfjax.fitting.regress.values.Regression.solve", None)
+    x = np.random.default_rng(0).random((count, 2))
+    with pytest.raises(ValueError, match=f"{count:,} distinct points"):
+        regress(x, np.linalg.norm(x, axis=1), ridge="auto", **options)
+
+
 def test_few_planes_take_rows_past_the_limit():
     (x, y), (queries, truth) = bowl(50_000, 3), bowl(1000, 3, 0, seed=1)
     with pytest.raises(ValueError, match="max_planes"):

@@ -16,7 +16,7 @@ from cnfjax.fitting.regress.fitter import Fitter
 from cnfjax.fitting.regress.interval import Interval
 from cnfjax.fitting.regress.report import RegressionReport
 from cnfjax.fitting.regress.validation import Validation
-from cnfjax.fitting.regress.values import check_size_early
+from cnfjax.fitting.regress.values import Regression, check_size_early
 from cnfjax.host.kernel import HostKernel, planes_lipschitz_bound
 from cnfjax.host.progress import tracker
 from cnfjax.models import Functional
@@ -116,6 +116,9 @@ def regress(
             samples = project_on_span(samples)
         warn_if_independent(samples)
     kernel = HostKernel("auto", tracker(progress))
+    if not is_local:
+        # Otherwise the folds of "auto", which are smaller, might all be solved first.
+        Regression(samples, shape, kernel.track, bool(homogeneous)).check_size()
     fitter = Fitter(shape, _loss(loss, delta, quantile, concave), bool(homogeneous), kernel)
 
     try:

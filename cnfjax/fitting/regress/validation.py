@@ -12,7 +12,7 @@ from cnfjax.host.kernel import HostKernel
 from cnfjax.solvers.regression.problem import Loss
 
 # From some samples, a ridge and a number of planes.
-Fitter = Callable[[Samples, float, int | None], Planes]
+RoughFit = Callable[[Samples, float, int | None], Planes]
 
 _FOLDS = 4
 _ENOUGH_HELD_OUT = 600
@@ -26,8 +26,8 @@ _POWERS, _FIRST = (-8, -4.5, -3, -2, -1, 0, 2), (3, 4)
 class Validation:
     """Rows at one point share a fold. With many points, fewer folds take a turn."""
 
-    def __init__(self, samples: Samples, loss: Loss, fitter: Fitter, kernel: HostKernel) -> None:
-        self.loss, self.fitter, self.kernel = loss, fitter, kernel
+    def __init__(self, samples: Samples, loss: Loss, fit: RoughFit, kernel: HostKernel) -> None:
+        self.loss, self.fit, self.kernel = loss, fit, kernel
         starts = samples.starts_of_distinct_points()
         self.count = len(starts)
         places = np.random.default_rng(0).permutation(self.count)
@@ -46,7 +46,7 @@ class Validation:
         if (ridge, count) not in self.errors:
             parts = []
             for training, held in self.splits:
-                planes = self.fitter(training, ridge, count)
+                planes = self.fit(training, ridge, count)
                 errors = held.values - self.kernel.best_planes(held.points, *planes[:2], "")[0]
                 # Under their roots, uneven weights let no choice give up the light samples.
                 sums = np.stack([errors**2, 1 + 0 * errors]) @ held.weights

@@ -136,16 +136,31 @@ class Regression:
         size = abs(self.samples.offset) + 2 * np.abs(self.samples.values).max()
         return float(5e-6 + 2 * np.finfo(self.samples.dtype).eps * size / self.y_scale)
 
+    @property
+    def _needs_clarabel(self) -> bool:
+        return self.is_homogeneous or self.bounds is not None
+
+    def check_size(self) -> None:
+        """Refuse what is too large for `solve`."""
+        count, dim = self.whitening.points.shape
+        if self.whitening.rank == 0:
+            return
+        _check_size(count, dim, len(self.halfspaces.limits))
+        if self._needs_clarabel and dim > 1 and count * max(dim, 5) > 5 * _MAX_FOR_CLARABEL:
+            raise ValueError(
+                f"x has {count:,} distinct points in {dim} dimensions. With interval or "
+                f"homogeneous, an exact `regress` takes {_MAX_FOR_CLARABEL:,}, and fewer above 5 "
+                "dimensions. homogeneous also goes with max_planes."
+            )
+
     def solve(self, loss: Loss, ridge: float = 0.0, is_rough: bool = False) -> FittedValues:
         count, dim = self.whitening.points.shape
         if self.whitening.rank == 0:
             return self._at_one_point(loss)
-        is_special = self.is_homogeneous or self.bounds is not None
-        check_size(count, dim, len(self.halfspaces.limits), is_special)
         (problem, units), y_scale = self.problem(loss, ridge), self.y_scale
         aim, enough = (1e-9, 1e-5) if count <= MANY_POINTS else (3e-4, 1e-3)
         steps = self.track(iter(range(_MAX_ITERATIONS)), "solving")
-        if is_special or (dim == 1 and count > MANY_POINTS):
+        if self._needs_clarabel or (dim == 1 and count > MANY_POINTS):
             try:
                 found = solve_conic(problem, self.margin, steps)
             except Clash as clash:
@@ -195,20 +210,14 @@ def check_size_early(samples: Samples, shape: SlopeConstraints, least_rank: int)
     """Refuse what is too large before the points are factorised."""
     count, sides = len(samples.starts_of_distinct_points()), np.isfinite([shape.low, shape.high])
     dim = max(int(shape.bounded.sum()), least_rank, min(samples.points.shape[1], 1))
-    check_size(count, dim, int(sides.sum()), False)
+    _check_size(count, dim, int(sides.sum()))
 
 
-def check_size(count: int, dim: int, sides: int, is_special: bool) -> None:
+def _check_size(count: int, dim: int, sides: int) -> None:
     entries = count * (neighbour_count(count, dim) + sides + dim) * dim
     if count > (_MAX_ON_A_LINE if dim == 1 else MAX_POINTS) or entries > _MAX_ENTRIES:
         raise ValueError(
             f"x has {count:,} distinct points, too many for `regress`: exactly, it takes "
             f"{MAX_POINTS:,}, a million on a line, and fewer above 20 dimensions (1,800 in 50, "
             "500 in 100). Pass max_planes, or use `fit`; both take the same shapes."
-        )
-    if is_special and dim > 1 and count * max(dim, 5) > 5 * _MAX_FOR_CLARABEL:
-        raise ValueError(
-            f"x has {count:,} distinct points in {dim} dimensions. With interval or homogeneous, "
-            f"an exact `regress` takes {_MAX_FOR_CLARABEL:,}, and fewer above 5 dimensions. "
-            "homogeneous also goes with max_planes."
         )
