@@ -14,6 +14,8 @@ class RegressionReport:
         gap: No function of the stated shape has an objective lower by more than this share (with
             `ridge`, counting its penalty). It is that of the model as returned, against functions
             on the samples' span. A nearly exact fit counts as one off by 0.1%. NaN if `local`.
+            With `interval`, `homogeneous` or over 2,000 points on a line, it takes Clarabel's dual
+            value on trust.
         lipschitz: A proven bound on the model's Lipschitz constant, `lipschitz_bound(model)`.
         converged: Whether the solver's own gap is at most 1e-5 (above 2,000 distinct points, 1e-3),
             and rounding the model has not spoiled the fit.
