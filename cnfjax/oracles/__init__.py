@@ -1,5 +1,6 @@
 """The minimum of a costly convex function, from few calls."""
 
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
@@ -7,10 +8,16 @@ from numpy.typing import ArrayLike
 from scipy import sparse
 
 from cnfjax.arguments import positive_integer, positive_number
-from cnfjax.fitting.refine.evaluations import Oracle
+from cnfjax.arrays import Floats
+from cnfjax.fitting.refine.evaluations import (
+    Oracle,
+    ask_in_turn,
+    errors_with_samples,
+    require_oracle,
+    warn_of_stop,
+)
 from cnfjax.host.progress import meter
 from cnfjax.interop.optimum import read_cost, read_region
-from cnfjax.notices import warn
 from cnfjax.oracles.answers import Answers
 from cnfjax.oracles.level import LevelMethod
 from cnfjax.oracles.polytope import Polytope
@@ -73,21 +80,16 @@ def optimize(
         >>> found.status, round(found.value, 3), found.bound <= 1
         ('optimal', 1.0, True)
     """
-    if not callable(oracle):
-        raise ValueError(f"oracle must be a function of points, not a {type(oracle).__name__}.")
+    require_oracle(oracle)
     gap = positive_number("gap", gap, or_zero=True)
     budget = positive_integer("budget", budget, or_zero=samples is not None)
     element, columns = _element([lower, upper, cost], [A_ub, A_eq], samples)
     region = read_region(element, columns, (lower, upper), (A_ub, b_ub), (A_eq, b_eq))
     answers = Answers(element, columns, read_cost(cost, element, columns), bool(concave))
-    try:
+    with errors_with_samples(answers):
         answers.enter_earlier(samples)
         polytope = None if region is None else Polytope.of(region)
         return _search(oracle, answers, polytope, gap, budget, progress)
-    except BaseException as error:
-        error.samples = answers.samples  # type: ignore[attr-defined]
-        error.add_note(f"The {len(answers.samples[1])} evaluations so far are in its `samples`.")
-        raise
 
 
 def _search(
@@ -98,35 +100,30 @@ def _search(
     level, shrinking = LevelMethod(answers, polytope, gap), ShrinkingBox(answers, polytope, gap)
     status: Status = "budget"
     history: list[tuple[float, float]] = []
-    failure: BaseException | None = None
-    try:
-        with meter(show, "optimising") as bar:
-            while True:
-                x = level.next_point() if answers.have_gradients else shrinking.next_point()
-                best = answers.best(polytope)[1]
-                history.append((best, level.bound))
-                if isinstance(x, str):
-                    status = x
-                if isinstance(x, str) or answers.calls == budget:
-                    break
-                bar.set_postfix(best=answers.sign * best, gap=best - level.bound, refresh=False)
-                try:
-                    answers.ask(oracle, x)
-                except Exception as error:
-                    failure = error
-                    break
-                answers.check_convexity()
-                bar.update()
-    except KeyboardInterrupt as interrupt:
-        failure = interrupt
+
+    def points(bar: Any) -> Iterator[Floats]:
+        nonlocal status
+        while True:
+            x = level.next_point() if answers.have_gradients else shrinking.next_point()
+            best = answers.best(polytope)[1]
+            history.append((best, level.bound))
+            if isinstance(x, str):
+                status = x
+                return
+            if answers.calls == budget:
+                return
+            bar.set_postfix(best=answers.sign * best, gap=best - level.bound, refresh=False)
+            yield x
+            answers.check_convexity()
+            bar.update()
+
+    with meter(show, "optimising") as bar:
+        failure = ask_in_turn(lambda x: answers.ask(oracle, x), points(bar))
     if failure is not None:
         if not len(answers.samples[1]):
             raise failure
         status = "stopped"
-        warn(
-            f"optimize stopped after {answers.calls} calls, on {failure!r}. The result holds every "
-            "evaluation so far; pass samples=result.samples to go on."
-        )
+        warn_of_stop("optimize", answers.calls, failure, "result")
     elif not answers.have_gradients:
         status = "unproved"
     answers.log.warn_if_mixed()

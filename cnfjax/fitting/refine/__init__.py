@@ -1,6 +1,7 @@
 """The driver that chooses where a costly function is evaluated."""
 
 import dataclasses
+import itertools
 
 import jax.numpy as jnp
 import numpy as np
@@ -20,12 +21,18 @@ from cnfjax.fitting.interpolation.planes import (
     from_gradients,
     from_values,
 )
-from cnfjax.fitting.refine.evaluations import EvaluationLog, Oracle
+from cnfjax.fitting.refine.evaluations import (
+    EvaluationLog,
+    Oracle,
+    ask_in_turn,
+    errors_with_samples,
+    require_oracle,
+    warn_of_stop,
+)
 from cnfjax.fitting.refine.report import RefinementReport
 from cnfjax.host.kernel import HostKernel
-from cnfjax.host.progress import tracker
+from cnfjax.host.progress import meter, tracker
 from cnfjax.models import Functional
-from cnfjax.notices import warn
 from cnfjax.precision import DOUBLE
 from cnfjax.spaces import Space
 from cnfjax.spaces.base import read_space
@@ -84,8 +91,7 @@ def refine(
         >>> report.converged and report.calls < 10
         True
     """
-    if not callable(oracle):
-        raise ValueError(f"oracle must be a function of points, not a {type(oracle).__name__}.")
+    require_oracle(oracle)
     budget = positive_integer("budget", budget, or_zero=samples is not None)
     if tolerance is not None:
         tolerance = positive_number("tolerance", tolerance, or_zero=True)
@@ -98,33 +104,18 @@ def refine(
     shape = read_constraints(space, lipschitz, monotone, slope_bounds, concave, points.columns)
     log = EvaluationLog(points, samples)
     search = _Search(points.take(np.s_[:]), log, shape, concave)
-    failure: BaseException | None = None
-    try:
-        try:
-            for _ in tracker(progress)(range(budget), "refining"):
-                if (chosen := search.next_candidate(tolerance or 0)) is None:
-                    break
-                try:
-                    log.ask(oracle, points.take([chosen]))
-                except Exception as error:
-                    failure = error
-                    break
-        except KeyboardInterrupt as interrupt:
-            failure = interrupt
+    with errors_with_samples(log):
+        with meter(progress, "refining", range(budget)) as calls:
+            proposals = (search.next_candidate(tolerance or 0) for _ in calls)
+            rows = itertools.takewhile(lambda row: row is not None, proposals)
+            failure = ask_in_turn(lambda row: log.ask(oracle, points.take([row])), rows)
         if failure is not None and not log.entries:
             raise failure
         result = search.result(tolerance, failure)
         log.warn_if_mixed()
         if failure is not None:
-            warn(
-                f"refine stopped after {log.calls} calls, on {failure!r}. The result holds "
-                "every evaluation so far; pass samples=report.samples to go on."
-            )
+            warn_of_stop("refine", log.calls, failure, "report")
         return result
-    except BaseException as error:
-        error.samples = log.samples  # type: ignore[attr-defined]
-        error.add_note(f"The {len(log.entries)} evaluations so far are in this error's `samples`.")
-        raise
 
 
 class _Search:

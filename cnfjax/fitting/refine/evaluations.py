@@ -1,6 +1,7 @@
 """The evaluations that have been paid for, and what an oracle may answer."""
 
-from collections.abc import Callable
+import contextlib
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import numpy as np
@@ -11,6 +12,42 @@ from cnfjax.data.reading import read_samples
 from cnfjax.notices import warn
 
 Oracle = Callable[[Floats], Any]
+
+
+def require_oracle(oracle: object) -> None:
+    if not callable(oracle):
+        raise ValueError(f"oracle must be a function of points, not a {type(oracle).__name__}.")
+
+
+def ask_in_turn(ask: Callable[[Any], None], points: Iterable[Any]) -> BaseException | None:
+    """What stopped it: an error from `ask`, or an interrupt. Errors from `points` are raised."""
+    try:
+        for point in points:
+            try:
+                ask(point)
+            except Exception as error:
+                return error
+    except KeyboardInterrupt as interrupt:
+        return interrupt
+    return None
+
+
+def warn_of_stop(driver: str, calls: int, failure: BaseException, holder: str) -> None:
+    warn(
+        f"{driver} stopped after {calls} calls, on {failure!r}. The result holds every evaluation "
+        f"so far; pass samples={holder}.samples to go on."
+    )
+
+
+@contextlib.contextmanager
+def errors_with_samples(log: Any) -> Iterator[None]:
+    """Any error that is raised inside gets `log.samples`."""
+    try:
+        yield
+    except BaseException as error:
+        error.samples = samples = log.samples  # type: ignore[attr-defined]
+        error.add_note(f"The {len(samples[1])} evaluations so far are in this error's `samples`.")
+        raise
 
 
 class EvaluationLog:
