@@ -225,9 +225,9 @@ def _newton(
 ) -> tuple[Array, Array]:
     """The solutions for both right-hand sides, and what the first leaves of the undamped system."""
     smoothing, eps = state.smoothing, float(jnp.finfo(size.dtype).eps)
-    walls = jnp.zeros_like(ridge)
+    at_bounds = jnp.zeros_like(ridge)
     if smoothing.penalty is not None:
-        walls = smoothing.penalty.curvature(here.excess, state.caution)
+        at_bounds = smoothing.penalty.curvature(here.excess, state.caution)
 
     def times(steps: Array) -> Array:
         return problem.hessian_times(here, smoothing, steps, state.caution)
@@ -237,15 +237,15 @@ def _newton(
         matrices = times(axes)
         ridge += 4 * eps * abs((matrices * axes).sum(1))
         ridge = jnp.where(ridge > 0, ridge, 1)
-        solutions = linear.cholesky_solve(matrices + (ridge + walls)[None] * axes, sides)
+        solutions = linear.cholesky_solve(matrices + (ridge + at_bounds)[None] * axes, sides)
         return solutions, ridge * solutions[:, 0]
 
     ridge = jnp.where(ridge > 0, ridge, 1)
     rough = slopes * (slopes / size) if problem.query.point is None else problem.curvatures()
     solutions, residuals = linear.conjugate_gradients(
-        lambda steps: times(steps) + (ridge + walls)[:, None] * steps,
+        lambda steps: times(steps) + (ridge + at_bounds)[:, None] * steps,
         sides,
-        (rough + ridge + walls)[:, None],
+        (rough + ridge + at_bounds)[:, None],
         share=jnp.stack([jnp.where(is_cold, 0, 1e-2), jnp.full(size.shape, 1e-2)], 1).astype(
             size.dtype
         ),

@@ -27,7 +27,7 @@ class Answers:
         x, y, slopes: Flat, with the sign that makes them convex, and without the cost.
         precision: The coarsest of the answers' types.
         excess: The most that a cut passes above a value, through noise.
-        walls: A row for each infeasible answer: its point, then `a`, then `b`.
+        infeasible: A row for each such answer: its point, then `a` and `b` of its feasibility cut.
     """
 
     def __init__(self, element: tuple[int, ...], columns: Any, cost: Floats, concave: bool) -> None:
@@ -36,12 +36,10 @@ class Answers:
         )
         self.sign, self.size = -1 if concave else 1, len(cost)
         self.cost, self.calls, self.precision, self.excess = self.sign * cost, 0, DOUBLE, 0.0
-        self.x, self.y, self.slopes = (
-            np.empty((0, len(cost))),
-            np.empty(0),
-            np.empty((0, len(cost))),
-        )
-        self.walls = np.empty((0, 2 * len(cost) + 1))
+        self.x = np.empty((0, len(cost)))
+        self.y = np.empty(0)
+        self.slopes = np.empty((0, len(cost)))
+        self.infeasible = np.empty((0, 2 * len(cost) + 1))
 
     @property
     def have_gradients(self) -> bool:
@@ -61,10 +59,10 @@ class Answers:
     def enter_earlier(self, samples: Any) -> None:
         if isinstance(samples, tuple | list) and len(samples) == 4:
             x, y, slopes, limits = map(np.asarray, samples)
-            is_wall = np.isinf(y)
-            parts = (a.reshape(len(a), -1)[is_wall] for a in (x, slopes, limits))
-            self.walls = finite_array("samples", np.hstack(list(parts)))
-            samples = x[~is_wall], y[~is_wall], slopes[~is_wall]
+            is_infeasible = np.isinf(y)
+            parts = (a.reshape(len(a), -1)[is_infeasible] for a in (x, slopes, limits))
+            self.infeasible = finite_array("samples", np.hstack(list(parts)))
+            samples = x[~is_infeasible], y[~is_infeasible], slopes[~is_infeasible]
         if samples is not None:
             self.log.enter_earlier(samples)
         self.check_convexity()
@@ -85,10 +83,8 @@ class Answers:
                 "An answer of three parts must be (inf, a, b), with a shaped like the point x and "
                 "a . x > b, so that the plane separates it from the feasible points."
             )
-        self.walls, self.calls = (
-            np.vstack([self.walls, np.r_[x, normal.ravel(), limit.item()]]),
-            self.calls + 1,
-        )
+        self.infeasible = np.vstack([self.infeasible, np.r_[x, normal.ravel(), limit.item()]])
+        self.calls = self.calls + 1
         return None
 
     def check_convexity(self) -> None:
@@ -126,30 +122,24 @@ class Answers:
             pairs = (self._excess(index, y, slopes) for index in range(len(y)))
             return all((found <= allowed).all() for found, allowed in pairs)
 
-        hints = [
-            hint
-            for hint, signs in {
-                " With the sign of the gradients flipped they would be: check that of the duals.": (
-                    1,
-                    -1,
-                ),
-                f" They would fit concave={self.sign > 0}.": (-1, -1),
-            }.items()
-            if is_consistent(signs[0] * self.y, signs[1] * self.slopes)
-        ]
+        hint = ""
+        if is_consistent(self.y, -self.slopes):
+            hint = " With the sign of the gradients flipped they would be: check that of the duals."
+        if is_consistent(-self.y, -self.slopes):
+            hint += f" They would fit concave={self.sign > 0}."
         return (
             f"The answers are not those of a {shape} function: the cut of sample {cut} passes "
-            f"{excess[side, other]:.3g} {way} the value of sample {value}.{''.join(hints)}"
+            f"{excess[side, other]:.3g} {way} the value of sample {value}.{hint}"
         )
 
     @property
     def samples(self) -> tuple[Floats, ...]:
         parts, element = self.log.samples, self.log.element
-        if not len(self.walls) or (len(parts) == 2 and len(parts[1])):
+        if not len(self.infeasible) or (len(parts) == 2 and len(parts[1])):
             return parts
-        x, normals = (a.reshape(-1, *element) for a in np.hsplit(self.walls[:, :-1], 2))
+        x, normals = (a.reshape(-1, *element) for a in np.hsplit(self.infeasible[:, :-1], 2))
         earlier = *(*parts, parts[0])[:3], np.zeros(len(parts[1]))
-        later = x, np.full(len(x), self.sign * np.inf), normals, self.walls[:, -1]
+        later = x, np.full(len(x), self.sign * np.inf), normals, self.infeasible[:, -1]
         return tuple(map(np.concatenate, zip(earlier, later, strict=True)))
 
     def result(

@@ -27,6 +27,10 @@ class Rows(NamedTuple):
     matrix: Floats
     limits: Floats
 
+    @classmethod
+    def empty(cls, dim: int) -> "Rows":
+        return cls(np.empty((0, dim)), np.empty(0))
+
     def joined(self, *others: "Rows") -> "Rows":
         return Rows(*map(np.concatenate, zip(self, *others, strict=True)))
 
@@ -87,7 +91,7 @@ class Polytope(NamedTuple):
         is_met = np.hstack([misses[0], abs(misses[1])]) <= _FEASIBLE + rounding
         return is_met.all(1) & ((self.low <= x) & (x <= self.high)).all(1)
 
-    def nearest(self, u: Floats, more: Rows, stretches: Floats | None = None) -> Floats | None:
+    def nearest(self, u: Floats, *more: Rows, stretches: Floats | None = None) -> Floats | None:
         """The projection on the points that meet these rows too; `None` if none was found.
 
         The columns of `stretches` are steps of length 1, in the coordinates of `directions`.
@@ -97,7 +101,7 @@ class Polytope(NamedTuple):
         u = self.inside + self.directions @ (self.directions.T @ (u - self.inside))
         identity = np.eye(len(u))
         cube = Rows(np.vstack([identity, -identity]), np.repeat([1.0, 0.0], len(u)))
-        rows = cube.joined(self.below, more.normalised())
+        rows = cube.joined(self.below, *map(Rows.normalised, more))
         axes = self.directions if stretches is None else self.directions @ stretches
         matrix, room = rows.matrix @ axes, rows.limits - rows.matrix @ u
         step, is_used = np.zeros(matrix.shape[1]), np.zeros(len(room), bool)
@@ -115,7 +119,7 @@ class Polytope(NamedTuple):
         return found if self.holds(self.point(found)[None])[0] else None
 
     def lowest(
-        self, slopes: Floats, heights: Floats, centre: Floats, radius: float, more: Rows
+        self, slopes: Floats, heights: Floats, centre: Floats, radius: float, *more: Rows
     ) -> tuple[Floats, float] | None:
         """The minimiser of `max(heights + slopes @ (u - centre))` within `radius` in each entry.
 
@@ -123,7 +127,7 @@ class Polytope(NamedTuple):
         they are. `None` if the solver found no point.
         """
         low, high = np.maximum(-centre, -radius), np.minimum(1 - centre, radius)
-        below, equal = (Rows(a, b - a @ centre) for a, b in (self.below.joined(more), self.equal))
+        below, equal = (Rows(a, b - a @ centre) for a, b in (self.below.joined(*more), self.equal))
         # The solver's tolerances are absolute, so its units are those of the cuts nearest the top.
         near = np.argsort(-heights)[: len(centre) + 2]
         steepness = np.median(abs(slopes[near]).max(1))

@@ -13,7 +13,7 @@ from cnfjax.arrays import Floats
 from cnfjax.fitting.reconstruct import reconstruct
 from cnfjax.interop.expressions import planes
 from cnfjax.oracles.answers import Answers
-from cnfjax.oracles.polytope import Polytope, Rows
+from cnfjax.oracles.polytope import Polytope
 from cnfjax.oracles.result import Status
 
 _FIRST_RADIUS, _LEAST_RADIUS = 0.4, 1e-6
@@ -28,7 +28,7 @@ class ShrinkingBox:
         self.radius, self.centre = 0.0, polytope.inside
 
     def next_point(self) -> Floats | Status:
-        if len(self.answers.walls):
+        if len(self.answers.infeasible):
             raise ValueError("An oracle that calls points infeasible must give gradients too.")
         if not self.queue:
             self.queue = self._round()
@@ -47,9 +47,7 @@ class ShrinkingBox:
         elif distances[np.abs(u - self.centre).max(1).argmin()] < 0.45 * self.radius:
             # While the best point runs to the edge of its box, the minimum is not yet in it.
             self.radius *= 0.5 ** (1 / max(self.rank, 1) ** 0.5)
-        is_flat = np.ptp(totals[-count:]) <= self.gap * abs(best) and totals[
-            -1
-        ] - best <= self.gap * abs(best)
+        is_flat = max(np.ptp(totals[-count:]), totals[-1] - best) <= self.gap * abs(best)
         if self.radius < _LEAST_RADIUS or is_flat:
             return []
         self.centre, aim = u[row], self._minimiser(np.sort(near), row)
@@ -63,15 +61,11 @@ class ShrinkingBox:
             slopes, intercepts = (answers.sign * part for part in planes(model))
         heights = slopes @ answers.x[row] + intercepts - answers.y[row]
         slopes = (slopes + answers.cost) * polytope.widths
-        found = polytope.lowest(slopes, heights, self.centre, self.radius / 2, self._no_rows)
-        aim = None if found is None else polytope.nearest(found[0], self._no_rows)
+        found = polytope.lowest(slopes, heights, self.centre, self.radius / 2)
+        aim = None if found is None else polytope.nearest(found[0])
         return self.centre if aim is None else aim
 
     def _random(self) -> Floats:
         """Projecting puts many entries on their bounds, as at a typical minimum."""
-        found = self.polytope.nearest(self.rng.normal(0.5, 0.3, self.answers.size), self._no_rows)
+        found = self.polytope.nearest(self.rng.normal(0.5, 0.3, self.answers.size))
         return self.polytope.inside if found is None else found
-
-    @property
-    def _no_rows(self) -> Rows:
-        return Rows(np.empty((0, self.answers.size)), np.empty(0))

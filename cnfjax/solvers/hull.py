@@ -17,7 +17,7 @@ MAX_FACETS = 500_000
 _ENTRIES_PER_BATCH = 2**18
 
 
-class Touch(NamedTuple):
+class HullPoints(NamedTuple):
     """The hull at some targets. `rows` count the points and then the rays."""
 
     values: Floats
@@ -54,19 +54,19 @@ class LowerHull:
     def rank(self) -> int:
         return self.basis.shape[1]
 
-    def at(self, targets: Floats, rate: float) -> Touch:
+    def at(self, targets: Floats, rate: float) -> HullPoints:
         masses = np.repeat([1.0, 0.0], [len(self.points), len(self.rays)])
         values = np.pad(self.values - self.values.min(), (0, len(self.rays)))
         spreads = np.sqrt(np.square(self.placed).mean(0))
         table = Table(self.placed, values, max(rate, 1e-100), spreads, masses)
         entries = max((self.rank + 1) * len(self.centre), len(values) // 8)
         batches = np.array_split(targets, 1 + len(targets) * entries // _ENTRIES_PER_BATCH)
-        found = Touch(
+        found = HullPoints(
             *map(np.concatenate, zip(*(self._at(table, b) for b in batches), strict=True))
         )
         return found._replace(values=found.values + self.values.min())
 
-    def _at(self, table: Table, targets: Floats) -> Touch:
+    def _at(self, table: Table, targets: Floats) -> HullPoints:
         placed, own = (targets - self.centre) @ self.basis, self.placed[: len(self.points)]
         across = targets - self.centre - placed @ self.basis.T
         across *= self._is_visible(across)[:, None] & (self.rank < len(self.centre))
@@ -80,7 +80,7 @@ class LowerHull:
         distances *= self._is_visible(left @ self.basis.T + across)
         slopes = slopes[:, :-1] @ self.basis.T + slopes[:, -1:] * across / np.maximum(away, 1e-300)
         values = (weights * table.values[rows]).sum(1) + table.lipschitz * distances
-        return Touch(values, slopes, rows, weights)
+        return HullPoints(values, slopes, rows, weights)
 
     def _is_visible(self, steps: Floats) -> np.ndarray:
         """Rounding off the points' hull is no distance, which a steep rate would magnify."""
@@ -88,7 +88,7 @@ class LowerHull:
         return (abs(steps) > max(self.epsilon, 1e-14) * sizes).any(1)
 
     def facets(self, flatness: float) -> Facets | None:
-        """`None` if there may be too many. A scaled slope above 1 / `flatness` is a wall."""
+        """`None` if there may be too many. A scaled slope above 1 / `flatness` is vertical."""
         count, rank = len(self.points) * (1 + len(self.rays)), self.rank
         if rank == 0:
             lowest = self.values.argmin(0, keepdims=True)

@@ -171,7 +171,7 @@ def batch_shape(
     return batch
 
 
-def frozen(array: np.ndarray) -> np.ndarray:
+def read_only(array: np.ndarray) -> np.ndarray:
     """Compiled code keeps a copy of a space's arrays, so they must not change."""
     array.flags.writeable = False
     return array

@@ -13,7 +13,7 @@ from cnfjax.arrays import Floats
 from cnfjax.kernel import as_floats
 from cnfjax.numerics import contract
 from cnfjax.precision import DOUBLE, SINGLE, relative_rounding
-from cnfjax.spaces.base import Rows, Space, batch_shape, frozen, like
+from cnfjax.spaces.base import Rows, Space, batch_shape, like, read_only
 from cnfjax.spaces.kernels import Kernel, kernel_matrix, read_points, sections
 
 _MAX_SIZE = 10_000
@@ -38,7 +38,7 @@ class Gram(Space):
 
     def _factorise(self, name: str, matrix: Floats, precision: float = DOUBLE) -> None:
         scales, eigenvalues, axes, noise = spectrum(name, matrix, precision)
-        self.matrix, self.element_shape = frozen(matrix), scales.shape
+        self.matrix, self.element_shape = read_only(matrix), scales.shape
         # The symmetric root does not depend on how eigenvectors were chosen.
         self.factor = (axes * np.sqrt(eigenvalues)) @ axes.T * scales
         self.inverse_factor = (
@@ -82,7 +82,7 @@ class RKHS(Gram):
     """
 
     def __init__(self, kernel: Kernel, centers: ArrayLike) -> None:
-        self.kernel, self.centers = kernel, frozen(read_points("centers", centers))
+        self.kernel, self.centers = kernel, read_only(read_points("centers", centers))
         self.point_columns = column_names(centers)
         check_size("centers", len(self.centers))
         self._factorise("The kernel's matrix", kernel_matrix(kernel, self.centers, self.centers))

@@ -10,7 +10,7 @@ from scipy import sparse
 
 from cnfjax.arguments import finite_array
 from cnfjax.arrays import Floats
-from cnfjax.spaces.base import Rows, Space, frozen, like
+from cnfjax.spaces.base import Rows, Space, like, read_only
 
 
 class Weighted(Space):
@@ -26,7 +26,7 @@ class Weighted(Space):
     """
 
     def __init__(self, weights: ArrayLike) -> None:
-        self.weights = frozen(finite_array("weights", weights))
+        self.weights = read_only(finite_array("weights", weights))
         if (self.weights < 0).any():
             entry = np.argmax(self.weights < 0)
             raise ValueError(f"weights is negative, first in entry {entry}; a norm needs none.")
@@ -126,7 +126,7 @@ def trapezoid_weights(grid: Floats) -> Floats:
 def _read_axes(grid: Any) -> tuple[Floats, ...]:
     is_product = isinstance(grid, list | tuple) and len(grid) > 0 and np.ndim(grid[0]) > 0
     named = {f"grid[{i}]": axis for i, axis in enumerate(grid)} if is_product else {"grid": grid}
-    axes = {name: frozen(finite_array(name, axis)) for name, axis in named.items()}
+    axes = {name: read_only(finite_array(name, axis)) for name, axis in named.items()}
     for name, axis in axes.items():
         if axis.ndim != 1 or len(axis) < 2:
             raise ValueError(
