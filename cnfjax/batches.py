@@ -2,9 +2,10 @@
 
 import math
 from collections.abc import Callable
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import jax
+import numpy as np
 from jax import Array, lax
 
 Result = TypeVar("Result")
@@ -53,3 +54,13 @@ def resized(array: Array, length: int, axis: int = 0, fill: float = 0) -> Array:
     widths = [(0, 0, 0)] * array.ndim
     widths[axis] = (0, length - array.shape[axis], 0)
     return lax.pad(array, array.dtype.type(fill), widths)
+
+
+def in_blocks(function: Callable[[np.ndarray], Any], rows: np.ndarray, size: int) -> Any:
+    """On the host, `function(rows)` in NumPy arrays. Blocks of one size compile once.
+
+    The last block is filled up by wrapping around.
+    """
+    blocks = np.resize(rows, (max(1, -(-len(rows) // size)), size, *rows.shape[1:]))
+    found = [jax.device_get(function(block)) for block in blocks]
+    return jax.tree.map(lambda *parts: np.concatenate(parts)[: len(rows)], *found)

@@ -26,7 +26,7 @@ from cnfjax.spaces.kernels import (
     Kernel,
     Matern,
     Polynomial,
-    in_blocks,
+    in_float64,
     kernel_matrix,
     read_points,
 )
@@ -226,7 +226,7 @@ def _read_objective(loss: Any, regularizer: Any, y: Floats) -> tuple[Any, Any]:
 
 
 def _basis_table(basis: Basis, x: Floats) -> Floats:
-    return finite_array("basis", in_blocks(lambda points: basis_values(basis, points), x))
+    return finite_array("basis", in_float64(lambda points: basis_values(basis, points), x))
 
 
 def _read_basis(basis: Basis, x: Floats) -> tuple[Floats, Floats]:

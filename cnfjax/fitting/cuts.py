@@ -1,6 +1,7 @@
 """Models from lower planes, and few planes under any model."""
 
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import jax
@@ -11,6 +12,7 @@ from numpy.typing import ArrayLike
 
 from cnfjax.arguments import positive_integer, positive_number
 from cnfjax.arrays import Floats
+from cnfjax.batches import in_blocks
 from cnfjax.data.numbers import read_numbers
 from cnfjax.data.reading import read_given
 from cnfjax.fitting.interpolation.thinning import few_planes
@@ -150,10 +152,8 @@ def simplify(
 
 def _tangents(core: Core, points: Floats, dtype: np.dtype) -> tuple[Any, Any, Any]:
     """The values; and planes in `dtype`, lowered by as much as rounding tilts them there."""
-    blocks = np.resize(points, (-(-len(points) // _ROWS_PER_CALL), _ROWS_PER_CALL, points.shape[1]))
     with jax.enable_x64(True):
-        found = [jax.device_get(_values_and_slopes(core, block)) for block in blocks]
-    values, exact = (np.concatenate(part)[: len(points)] for part in zip(*found, strict=True))
+        values, exact = in_blocks(partial(_values_and_slopes, core), points, _ROWS_PER_CALL)
     slopes = exact.astype(dtype).astype(float)
     intercepts = values - (slopes * points).sum(1) - abs(slopes - exact) @ np.ptp(points, axis=0)
     return values, slopes, intercepts

@@ -61,11 +61,11 @@ class PartlyConvex(Model):
         for network, share in zip(self.networks, self.shares, strict=True):
             raw, architecture = network.unconstrained, network.architecture
             core = architecture.build_at(raw, context * self.factors, self.axes).precompose(change)
-            cores.append(self.limits.at_context(core).precompose(AffineMap(scale=share)))
+            core = self.limits.around(core, by_stretching=True)
+            cores.append(core.precompose(AffineMap(scale=share)))
         # The proven bound of a mean can exceed the mean of the bounds.
-        core = self.limits.at_context(
-            merged(Sum.of(cores)), _MARGIN * float(jnp.finfo(context.dtype).eps)
-        )
+        room = _MARGIN * float(jnp.finfo(context.dtype).eps)
+        core = self.limits.around(merged(Sum.of(cores)), room=room, by_stretching=True)
         if self.zero is None:
             return core
         return core.add_affine(None, -core.evaluate(self.zero[None])[0])

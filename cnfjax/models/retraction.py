@@ -35,7 +35,7 @@ class Box(eqx.Module):
             margin = jnp.minimum(room * sizes, (high - low) / 2)
             low, high = low + margin, high - margin
         ranges = core.precompose(AffineMap(lambda p: contract("nd,de->ne", p, self.to_entries)))
-        stretches, shifts = fitted_ranges(*ranges.slope_range(), low, high)
+        stretches, shifts = _fitted_ranges(*ranges.slope_range(), low, high)
         losses = contract("de,e,ef->df", self.to_entries, 1 - stretches, self.from_entries)
         core = core.precompose(AffineMap(lambda p: p - contract("nd,df->nf", p, losses)))
         return core.add_affine(contract("e,ef->f", shifts, self.from_entries))
@@ -57,31 +57,29 @@ class Limits(eqx.Module):
     def measured(self, core: Core) -> Core:
         return core.precompose(AffineMap(self._in_metric))
 
-    def around(self, core: Core, bound_ratio: Any) -> Core:
-        """The core, moved into the box and then flattened until it is in the ball."""
-        core = self.boxed(core)
-        if self.metric is None:
-            return core
-        return flattened(core, quick_bound(self.measured(core)) / bound_ratio, 1.0, *self._centre)
+    def around(
+        self, core: Core, bound_ratio: Any = 1, room: float = 0.0, by_stretching: bool = False
+    ) -> Core:
+        """The core, moved into the box and then flattened until it is in the ball.
 
-    def at_context(self, core: Core, room: float = 0.0) -> Core:
-        """The same, for what a context has made of a partly convex model."""
+        What a context has made of a partly convex model must be flattened `by_stretching`.
+        """
         core = self.boxed(core, room)
         if self.metric is None:
             return core
-        bound = quick_bound(self.measured(core))
-        return flattened(core, bound, 1 - room, *self._centre, by_stretching=True)
+        bound = quick_bound(self.measured(core)) / bound_ratio
+        return flattened(core, bound, 1 - room, *self._centre, by_stretching)
 
     def evaluate_at(self, network: Params, x: Array, contexts: Array, columns: Array) -> Array:
         """Each row of `x`, at its own context."""
         raw, architecture = network.unconstrained, network.architecture
         if not self.are_stated:
             return architecture.evaluate_at(raw, x, contexts, columns)
-        return row_by_row(
-            lambda context: self.at_context(architecture.build_at(raw, context, columns)),
-            x,
-            contexts,
-        )
+
+        def core_at(context: Array) -> Core:
+            return self.around(architecture.build_at(raw, context, columns), by_stretching=True)
+
+        return row_by_row(core_at, x, contexts)
 
     def _in_metric(self, slopes: Array) -> Array:
         metric: Any = self.metric
@@ -112,7 +110,7 @@ def flattened(
     return core if least_norm is None else core.add_affine((1 - factor) * least_norm)
 
 
-def fitted_ranges(least: Array, greatest: Array, low: Array, high: Array) -> tuple[Array, Array]:
+def _fitted_ranges(least: Array, greatest: Array, low: Array, high: Array) -> tuple[Array, Array]:
     """The largest stretches up to 1, and then the smallest shifts, that put ranges in bounds."""
     is_wide = greatest - least > high - low
     stretches = jnp.where(is_wide, high - low, 1) / jnp.where(is_wide, greatest - least, 1)

@@ -12,6 +12,7 @@ from jax.typing import ArrayLike
 
 from cnfjax.arguments import brief, finite_array, positive_integer, positive_number
 from cnfjax.arrays import Floats
+from cnfjax.batches import in_blocks
 from cnfjax.kernel import as_floats
 from cnfjax.numerics import root
 from cnfjax.spaces.base import batch_shape
@@ -87,17 +88,15 @@ def kernel_matrix(kernel: Kernel, points: Floats, centers: Floats) -> Floats:
         )
 
     def columns(block: Array) -> Floats:
-        return in_blocks(lambda rows: sections(kernel, rows, block), points).T
+        return in_float64(lambda rows: sections(kernel, rows, block), points).T
 
-    return finite_array("kernel", in_blocks(columns, centers).T)
+    return finite_array("kernel", in_float64(columns, centers).T)
 
 
-def in_blocks(function: Callable[[Array], ArrayLike], rows: Floats) -> Floats:
-    """A JAX function of rows, in float64. Blocks of one size compile once for any number."""
-    blocks = np.resize(rows, (-(-len(rows) // _BLOCK), _BLOCK, *rows.shape[1:]))
+def in_float64(function: Callable[[Array], ArrayLike], rows: Floats) -> Floats:
+    """A JAX function of any number of rows, which compiles once."""
     with jax.enable_x64(True):
-        found = [np.asarray(function(jax.device_put(block))) for block in blocks]
-    return np.concatenate(found)[: len(rows)]
+        return in_blocks(lambda block: np.asarray(function(jax.device_put(block))), rows, _BLOCK)
 
 
 def read_points(name: str, points: Any) -> Floats:

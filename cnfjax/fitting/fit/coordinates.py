@@ -8,7 +8,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from cnfjax.arrays import Floats
+from cnfjax.arrays import Floats, Indices
+from cnfjax.batches import in_blocks
 from cnfjax.data.constraints import SlopeConstraints
 from cnfjax.data.numbers import Numbers
 from cnfjax.data.samples import Samples
@@ -78,7 +79,8 @@ def in_user_coordinates(
         if (basis := samples.basis) is not None:
             core = core.precompose(AffineMap(lambda slopes: slopes @ basis))
             samples = dataclasses.replace(samples, basis=None)
-        core = Sum.of([core, _stated_quadratic(samples, strong_convexity)])
+        zeros = np.zeros(samples.origin.size, samples.dtype)
+        core = Sum.of([core, Quadratic.of_curvature(strong_convexity, zeros)])
     while True:
         with jax.enable_x64(True):
             core = into_box(core, shape, samples.dtype) if shape.bounded.any() else core
@@ -111,18 +113,12 @@ def partly_convex_model(
     if strong_convexity:
         encoder = encoder if samples.basis is None else samples.basis.T @ encoder
         samples = dataclasses.replace(samples, basis=None)
-        fixed = _stated_quadratic(samples, strong_convexity)
+        fixed = Quadratic.of_curvature(strong_convexity, np.zeros(len(encoder), samples.dtype))
     origin = standard.context_origin.reshape(context.nearest.shape[1:])
     arrays: Any = shares, standard.y_scale, encoder, axes, origin, standard.context_factors
     arrays += (limits_of_model(shape),)
     core = PartlyConvex(tuple(networks), *arrays, fixed=fixed, columns=context.columns)
     return samples.model(core)
-
-
-def _stated_quadratic(samples: Samples, strong_convexity: float) -> Quadratic:
-    root = strong_convexity**0.5 * (1 + float(np.finfo(samples.dtype).eps))
-    arrays: Any = root * np.eye(samples.origin.size), np.zeros(samples.origin.size)
-    return Quadratic(*arrays)
 
 
 def zero_at_mean(model: Functional, table: Table) -> Functional:
@@ -137,11 +133,14 @@ def zero_at_mean(model: Functional, table: Table) -> Functional:
 def gradient_errors(model: Functional, samples: Samples) -> Floats:
     """For each sample, the errors of the model's partial derivatives."""
     centred = dataclasses.replace(model, origin=0 * np.asarray(model.origin))
-    count, frame, found = len(samples.rows), model.context_frame, []
-    for rows in np.resize(np.arange(count), (-(-count // _ROWS_PER_CALL), _ROWS_PER_CALL)):
+    frame = model.context_frame
+
+    def gradients(rows: Indices) -> Array:
         x = samples.centred[rows].reshape(-1, *model.element_shape).astype(samples.dtype)
         context = None
         if samples.context and frame:
             context = samples.context.nearest[rows].reshape(-1, *frame.element_shape)
-        found.append(jax.grad(lambda x, c=context: centred(x, c).sum())(x))
-    return samples.sign * np.concatenate(found)[:count].reshape(count, -1) - samples.partials
+        return jax.grad(lambda x: centred(x, context).sum())(x).reshape(len(rows), -1)
+
+    found = in_blocks(gradients, np.arange(len(samples.rows)), _ROWS_PER_CALL)
+    return samples.sign * found - samples.partials

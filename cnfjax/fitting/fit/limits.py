@@ -3,16 +3,13 @@
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
-from jax import Array
 
 from cnfjax.arrays import Floats
 from cnfjax.data.constraints import SlopeConstraints
 from cnfjax.data.standard import Standard
-from cnfjax.models import AffineMap, Core
-from cnfjax.models.retraction import Box, Limits, fitted_ranges
-from cnfjax.spaces import Euclidean
+from cnfjax.models import Core
+from cnfjax.models.retraction import Box, Limits
 
 # How many roundings of its terms the finished model's slopes stay inside their bounds.
 _MARGIN = 16
@@ -53,23 +50,9 @@ def _box(shape: SlopeConstraints, encoder: Floats, decoder: Floats, y_scale: flo
     return Box(*arrays)
 
 
-@jax.jit(static_argnums=3)
-def _into_box(core: Core, low: Array, high: Array, epsilon: float) -> Core:
-    least, greatest = core.slope_range()
-    margin = jnp.minimum(_MARGIN * epsilon * (jnp.abs(least) + jnp.abs(greatest)), (high - low) / 2)
-    stretches, shifts = fitted_ranges(least, greatest, low + margin, high - margin)
-    return core.precompose(AffineMap(lambda slopes: slopes * stretches[None])).add_affine(shifts)
-
-
 def into_box(core: Core, shape: SlopeConstraints, dtype: np.dtype) -> Core:
-    """In the coordinates of the space, with room for rounding to `dtype`."""
+    """The finished core, with room for rounding to `dtype`."""
+    return _boxed(limits_of_model(shape), core, _MARGIN * float(np.finfo(dtype).eps))
 
-    def changed(core: Core, slopes: Any) -> Core:
-        return core.precompose(AffineMap(lambda rows: slopes(np.asarray(rows))))
 
-    if not isinstance(shape.space, Euclidean):
-        shape = shape.narrowed(np.abs(core.slope_range()).sum(0), dtype)
-    core = _into_box(
-        changed(core, shape.space.to_partials), shape.low, shape.high, float(np.finfo(dtype).eps)
-    )
-    return changed(core, shape.space.riesz_map)
+_boxed = jax.jit(Limits.boxed, static_argnums=2)

@@ -10,6 +10,7 @@ from jax import Array
 from jax.flatten_util import ravel_pytree
 
 from cnfjax.arrays import Floats, Indices
+from cnfjax.batches import in_blocks
 from cnfjax.data.standard import Standard
 from cnfjax.fitting.fit.folds import Fold, Shuffle
 from cnfjax.fitting.fit.training import Checkpoint
@@ -42,10 +43,11 @@ def polished(
         return checkpoint
 
     def weighted(function: Callable[..., Array], flat: Floats, rows: Indices) -> Floats:
-        parts = np.resize(shuffle.order[rows], (-(-len(rows) // _ROWS_PER_CALL), _ROWS_PER_CALL))
-        found = [function(flat, logs, standard.points[p], targets[p]) for p in parts]
+        def at(samples: Indices) -> Array:
+            return function(flat, logs, standard.points[samples], targets[samples])
+
         roots = np.sqrt(shuffle.weights[rows] / shuffle.weights[rows].sum())
-        scaled = (np.concatenate(found)[: len(rows)].T * roots).T
+        scaled = (in_blocks(at, shuffle.order[rows], _ROWS_PER_CALL).T * roots).T
         return scaled.reshape(-1, *scaled.shape[targets.ndim :])
 
     def error_on(rows: Indices, flat: Floats) -> float:

@@ -98,8 +98,7 @@ class Contextual(Architecture):
         core = core.precompose(change).add_affine(slope)
         if not (mu := self.strong_convexity):
             return core
-        root = mu**0.5 * (1 + float(jnp.finfo(lift.dtype).eps))
-        return Sum.of([core, Quadratic(root * jnp.eye(dim, dtype=lift.dtype), 0 * slope)])
+        return Sum.of([core, Quadratic.of_curvature(mu, slope)])
 
     def evaluate_at(self, raw: Any, x: Array, contexts: Array, columns: Array | None) -> Array:
         """The rows share one product with the planes, which is several times as fast as `vmap`."""

@@ -291,8 +291,7 @@ class Smooth(Architecture):
             return ()
         factor = raw["quadratic"]
         if mu:
-            root = mu**0.5 * (1 + float(jnp.finfo(factor.dtype).eps))
-            factor = jnp.vstack([factor, root * jnp.eye(len(factor), dtype=factor.dtype)])
+            factor = jnp.vstack([factor, Quadratic.of_curvature(mu, factor[0]).slopes])
         return (Quadratic(factor, jnp.zeros_like(factor[:, 0])),)
 
 

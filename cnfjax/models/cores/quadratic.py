@@ -1,8 +1,9 @@
 """A convex quadratic: the one kind of core that is not Lipschitz."""
 
 import math
-from typing import Self
+from typing import Any, Self
 
+import jax.numpy as jnp
 from jax import Array
 
 from cnfjax.models.affine_map import AffineMap
@@ -17,6 +18,12 @@ class Quadratic(Term):
 
     slopes: Array
     intercepts: Array
+
+    @classmethod
+    def of_curvature(cls, mu: float, like: Any) -> Self:
+        """`mu |x|^2 / 2` for `x` with this vector's length and type, whatever that type rounds."""
+        xp, root = namespace(like), mu**0.5 * (1 + float(jnp.finfo(like.dtype).eps))
+        return cls(root * xp.eye(len(like), dtype=like.dtype), xp.zeros_like(like))
 
     @property
     def element_shape(self) -> tuple[int, ...]:
