@@ -18,11 +18,9 @@ def by_highs(queries, x, y):
 
 
 def by_clarabel(queries, x, y, rate, signs, matrix):
-    weights, free, z = (
-        cp.Variable(len(x), nonneg=True),
-        cp.Variable(x.shape[1], nonneg=True),
-        cp.Parameter(x.shape[1]),
-    )
+    weights = cp.Variable(len(x), nonneg=True)
+    free = cp.Variable(x.shape[1], nonneg=True)
+    z = cp.Parameter(x.shape[1])
     cost = y @ weights + rate * cp.norm(matrix @ (z - x.T @ weights + cp.multiply(signs, free)))
     problem = cp.Problem(cp.Minimize(cost), [cp.sum(weights) == 1])
     return np.array([problem.solve(cp.CLARABEL) for z.value in queries])
@@ -121,6 +119,15 @@ def test_it_has_no_calculus_in_jax_but_its_tangents_have():
         cnfjax.prox(model, queries)
     np.testing.assert_allclose(cnfjax.simplify(model, queries)[0](queries), model(queries), 1e-4)
     assert np.isnan(jax.vmap(model)(np.float32([[0, 0], [np.nan, 0]]))).tolist() == [False, True]
+
+
+def test_a_value_and_its_gradient_take_one_solve():
+    x, y, queries = table(2)
+    both = jax.value_and_grad(convex_hull(x, y)[0])
+    assert str(jax.make_jaxpr(both)(np.float32(queries[0]))).count("pure_callback[") == 1
+    around = queries[0] + 1e-6 * np.vstack([np.eye(2), -np.eye(2)])
+    expected = np.subtract(*by_highs(around, x, y).reshape(2, 2)) / 2e-6
+    np.testing.assert_allclose(both(np.float32(queries[0]))[1], expected, atol=1e-3)
 
 
 @pytest.mark.parametrize(

@@ -17,11 +17,16 @@ from cnfjax.data.exact import as_repair, check_repeated_points, check_slopes, ta
 from cnfjax.data.samples import Samples
 from cnfjax.data.subspace import axes_within, rounding_across
 from cnfjax.host.kernel import HostKernel
-from cnfjax.solvers.combination import Combination, Table, lowest_combination
+from cnfjax.precision import DOUBLE
+from cnfjax.solvers.combination import (
+    MAX_WORK,
+    Combination,
+    Table,
+    is_affordable,
+    lowest_combination,
+)
 from cnfjax.solvers.subgradient import Projection
 
-_EPSILON = float(np.finfo(np.float64).eps)
-_MAX_WORK = 2**38
 _ENTRIES_PER_BATCH = 2**18
 _ANCHORS, _ANCHOR_ROUNDS = 4, 6
 # Noise that happens to keep the data convex is not seen, so each value may be off by more.
@@ -91,7 +96,7 @@ class Interpolants:
         found = self.largest(queries)
         sizes = np.abs(centred) @ abs(samples.space.coordinate_matrix).T
         allowance = self.error + self._space_rounding(centred)
-        allowance += 4 * self.lipschitz * np.linalg.norm(_EPSILON * sizes, axis=1)
+        allowance += 4 * self.lipschitz * np.linalg.norm(DOUBLE * sizes, axis=1)
         ends = lower - allowance, found.values + found.rounding + allowance
         lower, upper = (samples.offset + samples.sign * end for end in ends[:: samples.sign])
         return np.nextafter(lower, -np.inf), np.nextafter(upper, np.inf)
@@ -153,7 +158,7 @@ class Interpolants:
         intercepts = values - np.einsum("nd,nd->n", gradients, points)
         _, planes = self.kernel.best_planes(queries, gradients, intercepts, "bounding from below")
         steps, slopes = queries - points[planes], gradients[planes]
-        doubt = 4 * self.samples.gradient_step + (steps.shape[1] + 8) * _EPSILON * np.abs(slopes)
+        doubt = 4 * self.samples.gradient_step + (steps.shape[1] + 8) * DOUBLE * np.abs(slopes)
         # Noise that the data does not show can tilt a plane by as much over the samples' range.
         ranges = np.ptp(points, axis=0)
         doubt += self.noise / np.where(ranges > 0, ranges, np.inf)
@@ -168,7 +173,7 @@ class Interpolants:
         sizes = np.abs(values) + lipschitz * np.linalg.norm(points, axis=2)
         size = (np.abs(found.weights) * sizes).sum(1) + lipschitz * np.linalg.norm(queries, axis=1)
         rounding = (2 * values.shape[1] + 16) * size + left.shape[1] * lipschitz * distances
-        return (found.weights * values).sum(1) + lipschitz * distances, _EPSILON * rounding
+        return (found.weights * values).sum(1) + lipschitz * distances, DOUBLE * rounding
 
     def _space_rounding(self, centred: Floats) -> Floats:
         """What rounding in the space's own matrix can do to a value."""
@@ -239,9 +244,9 @@ class Interpolants:
 
 
 def _check_size(count: int, rank: int) -> None:
-    if count * (rank + 2) * (count + 40 * rank**2) > _MAX_WORK:
+    if not is_affordable(count, count, rank):
         raise ValueError(
             f"x has {count:,} distinct rows that span at least {rank:,} dimensions, too many "
-            f"to bound: N (d + 2) (N + 40 d^2) may be {_MAX_WORK:.2g}. Bounds from some of the "
+            f"to bound: N (d + 2) (N + 40 d^2) may be {MAX_WORK:.2g}. Bounds from some of the "
             "rows are valid too, and so are those with an alpha."
         )

@@ -72,11 +72,18 @@ def project_on_span(samples: Samples) -> Samples:
     return dataclasses.replace(moved, residual=residual, given_whitening=samples.whitening)
 
 
-def _projected(samples: Samples, axes: Floats, slopes_too: bool) -> Samples:
+def projected_points(samples: Samples, axes: Floats) -> Floats:
+    """On the affine subspace through their mean that these orthonormal rows span."""
+    if len(axes) == axes.shape[1]:
+        return samples.points
     centre = samples.points.mean(0)
+    return centre + samples.at_each_point(lambda x: (x - centre) @ axes.T @ axes)
+
+
+def _projected(samples: Samples, axes: Floats, slopes_too: bool) -> Samples:
     return dataclasses.replace(
         samples,
-        points=centre + samples.at_each_point(lambda x: (x - centre) @ axes.T @ axes),
+        points=projected_points(samples, axes),
         residual=_distance(samples, axes),
         confinement=axes if slopes_too else None,
     )

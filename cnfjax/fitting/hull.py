@@ -12,15 +12,16 @@ from cnfjax.arrays import Floats
 from cnfjax.data.constraints import SlopeConstraints, read_constraints
 from cnfjax.data.reading import read_given, samples_of
 from cnfjax.data.samples import Samples
+from cnfjax.data.subspace import projected_points
 from cnfjax.host.kernel import HostKernel
 from cnfjax.host.progress import tracker
 from cnfjax.models import Core, Functional, MaxAffine
 from cnfjax.models.cores.hull import Hull
-from cnfjax.precision import rounded_down
+from cnfjax.precision import DOUBLE, rounded_down
+from cnfjax.solvers.combination import is_affordable
 from cnfjax.solvers.hull import LowerHull
 from cnfjax.spaces import Space
 
-_MAX_WORK = 2**38
 _MAX_COLUMNS = 4096
 _PROBES = 500
 # An estimated rate is this multiple of the steepest slope that was found.
@@ -90,8 +91,10 @@ def convex_hull(
     if samples.origin.size > _MAX_COLUMNS:
         raise ValueError(f"x has {samples.origin.size:,} columns; a hull takes {_MAX_COLUMNS:,}.")
     shape = read_constraints(samples.space, lipschitz, monotone, None, concave, samples.x.columns)
-    points, values, rays = _on_span(samples), samples.values, _rays(samples, shape)
-    hull = LowerHull(points, values, rays, float(np.finfo(float).eps))
+    # Across the rounding of columns that depend on each other, every facet would be steep.
+    points = projected_points(samples, samples.full_whitening.axes())
+    values, rays = samples.values, _rays(samples, shape)
+    hull = LowerHull(points, values, rays, DOUBLE)
     spreads = points.std(0)
     flatness = 100 * (samples.point_step / np.where(spreads > 0, spreads, np.inf)).max()
     facets = hull.facets(float(np.clip(flatness, 1e-12, 1e-4)) if hull.rank > 1 else 1e-14)
@@ -120,14 +123,6 @@ def convex_hull(
     )
 
 
-def _on_span(samples: Samples) -> Floats:
-    """Without the rounding of columns that depend on each other, across which all is steep."""
-    axes, centre = samples.full_whitening.axes(), samples.points.mean(0)
-    if len(axes) == len(centre):
-        return samples.points
-    return centre + samples.at_each_point(lambda x: (x - centre) @ axes.T @ axes)
-
-
 def _rays(samples: Samples, shape: SlopeConstraints) -> Floats:
     """The directions in which it may not rise, each about as long as the samples are wide."""
     widths, entries = np.ptp(samples.centred, axis=0), np.flatnonzero(shape.bounded)
@@ -151,7 +146,7 @@ def _estimated_rate(hull: LowerHull) -> float:
 
 
 def _check_size(count: int, rank: int) -> None:
-    if (count + _PROBES) * (rank + 2) * (count + 40 * rank**2) > _MAX_WORK:
+    if not is_affordable(count + _PROBES, count, rank):
         raise ValueError(
             f"x has {count:,} distinct rows in {rank:,} dimensions, too many for a hull. That of "
             "some of the rows lies above it, and so is safe too."

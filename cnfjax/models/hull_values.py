@@ -14,23 +14,28 @@ from cnfjax.numerics import contract, lengths
 from cnfjax.solvers.hull import LowerHull
 
 
-@jax.custom_jvp
 def hull_values(points: Array, values: Array, rays: Array, rate: Array, targets: Array) -> Array:
-    return _solved(points, values, rays, rate, targets)[0]
+    problem = points, values, rays, rate, targets
+    return _with_derivatives(problem, _solved(*jax.lax.stop_gradient(problem)))
 
 
-@hull_values.defjvp
-def _jvp(primals: tuple[Array, ...], tangents: tuple[Array, ...]) -> tuple[Array, Array]:
+@jax.custom_jvp
+def _with_derivatives(problem: tuple[Array, ...], solution: Any) -> Array:
+    return solution[0]
+
+
+@_with_derivatives.defjvp
+def _jvp(primals: tuple[Any, Any], tangents: tuple[Any, Any]) -> tuple[Array, Array]:
     """At the best weights, their change changes nothing to first order."""
-    _, slopes, rows, weights = _solved(*jax.lax.stop_gradient(primals))
+    (problem, (_, slopes, rows, weights)), changes = primals, tangents[0]
 
     def parts(points: Array, values: Array, rays: Array, _: Array, targets: Array) -> Any:
         left = targets - contract("bk,bkd->bd", weights, jnp.vstack([points, rays])[rows])
         return (weights * jnp.pad(values, (0, len(rays)))[rows]).sum(1), left
 
-    rise, step = parts(*tangents)
-    change = rise + (slopes * step).sum(1) + tangents[3] * lengths(parts(*primals)[1])
-    return hull_values(*primals), change
+    rise, step = parts(*changes)
+    change = rise + (slopes * step).sum(1) + changes[3] * lengths(parts(*problem)[1])
+    return _with_derivatives(*primals), change
 
 
 def _solved(points: Array, values: Array, rays: Array, rate: Array, targets: Array) -> Any:

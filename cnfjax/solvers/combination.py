@@ -18,6 +18,7 @@ from cnfjax.arrays import Floats, Indices
 _NUDGE = 1e-9
 _DEPENDENT = 1e-10
 _STEPS_PER_SLOT = 30
+MAX_WORK = 2**38
 
 
 class Table(NamedTuple):
@@ -113,6 +114,11 @@ class _Frame:
         left = targets[:, :-1] - self.point - np.einsum("bk,bkr->br", weights, self.edges)
         distances = np.sqrt(_squares(left) + targets[:, -1] ** 2)
         return (weights * self.rises).sum(1) + self.lipschitz * distances
+
+
+def is_affordable(targets: int, points: int, rank: int) -> bool:
+    """A target takes about `rank` steps, and each scans the points and updates a face."""
+    return targets * (rank + 2) * (points + 40 * rank**2) <= MAX_WORK
 
 
 def lowest_combination(

@@ -13,9 +13,10 @@ import numpy as np
 from scipy import sparse
 
 from cnfjax.arrays import Floats
-from cnfjax.interop.optimum.region import EPSILON, NEAR, Attempt, Region, moved, wider
+from cnfjax.interop.optimum.region import NEAR, Attempt, Region, moved, wider
 from cnfjax.interop.program import Program, product, variables
 from cnfjax.interop.stages import Stage
+from cnfjax.precision import DOUBLE
 
 _TOLERANCE = 1e-6
 # An interior-point method leaves multipliers of about this size where they should be zero.
@@ -98,7 +99,7 @@ def attempts(
             residual = plane.slope + region.matrix.T @ used
             gaps.append(slackness + region.fall(x, residual, sizes, _TOLERANCE))
         size = plane.size + np.abs(output[:dim]) @ np.abs(x - origin)
-        tolerance = _TOLERANCE * (size + 0.01 * warmth) + 16 * EPSILON * sizes @ np.abs(x)
+        tolerance = _TOLERANCE * (size + 0.01 * warmth) + 16 * DOUBLE * sizes @ np.abs(x)
         yield Attempt(x, value, min(gaps) if region.holds(x) else np.inf, tolerance, is_endless)
 
         units = np.divide(1, sizes, out=units, where=sizes > 0)

@@ -12,9 +12,10 @@ from scipy import sparse
 from scipy.optimize import linprog
 
 from cnfjax.arrays import Floats
-from cnfjax.interop.optimum.region import EPSILON, NEAR, Attempt, Region, moved, wider
+from cnfjax.interop.optimum.region import NEAR, Attempt, Region, moved, wider
 from cnfjax.interop.program import Program, padded, variables
 from cnfjax.interop.stages import Maxima, Stage
+from cnfjax.precision import DOUBLE
 
 # The gap, as a share of the value, that the first rounds aim for, and that later ones accept.
 _GAPS = (1e-13,) * 2 + (1e-9,) * 14
@@ -41,7 +42,7 @@ def attempts(stages: list[Stage], origin: Floats, region: Region, x: Floats) -> 
     is_equal = np.append(np.zeros(planes, bool), region.is_equal)
     constants = np.concatenate([stage.constants for stage in stages])
     cost = np.eye(1, matrix.shape[1], matrix.shape[1] - 1)[0]
-    rounding = (dim**0.5 + 2) * EPSILON
+    rounding = (dim**0.5 + 2) * DOUBLE
 
     def measure(x: Floats) -> tuple[float, Floats, Floats]:
         """The value, each row's slack, and how far rounding can move that."""

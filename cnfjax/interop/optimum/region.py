@@ -8,7 +8,6 @@ from scipy import sparse
 
 from cnfjax.arrays import Floats
 
-EPSILON = float(np.finfo(float).eps)
 # Solvers' tolerances are absolute. They see only the rows within this many units of the point.
 NEAR = 1e2
 # A constraint holds if it misses by no more than this share of its terms.
