@@ -30,10 +30,8 @@ def mean_widths(stocks, seed):
 
 def milliseconds(stocks):
     x, y, _, queries, _, lipschitz = cvar_job(stocks, 0)
-    options, peer = (
-        {"lipschitz": lipschitz, "progress": False},
-        largest_interpolant(x, y, lipschitz),
-    )
+    options = {"lipschitz": lipschitz, "progress": False}
+    peer = largest_interpolant(x, y, lipschitz)
     calls = {
         "envelope": lambda: envelope(queries, x, y, **options).value,
         "bounds": lambda: bounds(queries, x, y, **options),

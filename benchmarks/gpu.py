@@ -125,17 +125,13 @@ def time_reconstruction(small):
 def time_networks(small):
     """Products that fell back to TF32 would show as a Jensen gap of about 1e-3 of the values."""
     count, rows = (2, 64) if small else (1000, 4096)
-    sizes, keys = (
-        {"widths": (2,), "planes": 4} if small else {},
-        jax.random.split(jax.random.key(0), count),
-    )
+    sizes = {"widths": (2,), "planes": 4} if small else {}
+    keys = jax.random.split(jax.random.key(0), count)
     many = jax.jit(jax.vmap(lambda key: init(key, 8, **sizes)))(keys)
     one, x = jax.tree.map(lambda leaf: leaf[0], many), measure.random_table(rows, 8)[0]
-    y, optimizer, batches = (
-        np.abs(x).sum(1) - 6.4,
-        optax.adam(1e-2),
-        np.tile(np.arange(rows), (100, 1)),
-    )
+    y = np.abs(x).sum(1) - 6.4
+    optimizer = optax.adam(1e-2)
+    batches = np.tile(np.arange(rows), (100, 1))
 
     gap = float(jax.jit(jensen_gap)(one, x, x + x[::-1] / 100, 0.5).max() / np.abs(one(x)).max())
     audits = jax.vmap(partial(audit, points=x, key=keys[0], chords=1 if small else 2**16))

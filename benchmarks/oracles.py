@@ -17,10 +17,8 @@ GAP, BUDGET = 1e-4, 500
 def two_stage(seed, plants=15, markets=25, scenarios=40):
     """Build capacity, then ship under random demand and outages."""
     rng = np.random.default_rng(seed)
-    cost, distances = (
-        rng.uniform(5, 7, plants),
-        rng.random((plants, 1, 2)) - rng.random((markets, 2)),
-    )
+    cost = rng.uniform(5, 7, plants)
+    distances = rng.random((plants, 1, 2)) - rng.random((markets, 2))
     demand = (rng.uniform(40, 100, markets) * rng.lognormal(0, 0.3, (scenarios, markets))).ravel()
     supply = sparse.vstack([sparse.diags(row) for row in rng.uniform(0.6, 1, (scenarios, plants))])
     freight = np.append(2 + 50 * np.linalg.norm(distances, axis=2), np.full(markets, 80))
@@ -130,10 +128,10 @@ def main():
     found, overhead = run(oracle, problem | {"samples": samples}, budget=50)
     measure.print_row(200, found.calls, found.status, overhead)
 
-    model, seconds = (
-        cnfjax.from_cuts(*(part[:1, ..., :20] if part.ndim > 1 else part[:1] for part in samples)),
-        [],
+    model = cnfjax.from_cuts(
+        *(part[:1, ..., :20] if part.ndim > 1 else part[:1] for part in samples)
     )
+    seconds = []
     for row in range(1, 500):
         cut = x[row, None, :20], samples[1][row, None], samples[2][row, None, :20]
         new, making = measure.timed(lambda cut=cut: cnfjax.from_cuts(*cut))

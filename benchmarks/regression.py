@@ -83,10 +83,8 @@ def lspa(x, y, count, restarts=10):
             planes = np.array(
                 [np.linalg.solve(a.T @ a + 1e-6 * np.eye(a.shape[1]), a.T @ b) for a, b in parts]
             )
-            cells, error = (
-                (rows @ planes.T).argmax(1),
-                np.square((rows @ planes.T).max(1) - y).sum(),
-            )
+            cells = (rows @ planes.T).argmax(1)
+            error = np.square((rows @ planes.T).max(1) - y).sum()
             best = min(best, (error, planes), key=lambda pair: pair[0])
     return lambda queries: (queries @ best[1][:, :-1].T + best[1][:, -1]).max(1)
 

@@ -56,10 +56,8 @@ for middle, spread, bid, ceiling in zip(middles, spreads, bids, ceilings, strict
 surface = np.array([curve(np.arange(0.0, 300, 0.25)) for curve in curves[1:]])
 quoted = np.array([curve(strikes) for curve in curves[1:]])
 for name, values in ("middles", middles), ("surface", quoted):
-    butterflies, calendars = (
-        (np.diff(values, 2) < -1e-4).sum(),
-        (np.diff(values, axis=0) < -1e-4).sum(),
-    )
+    butterflies = (np.diff(values, 2) < -1e-4).sum()
+    calendars = (np.diff(values, axis=0) < -1e-4).sum()
     print(f"{name}: {butterflies} butterflies and {calendars} calendars with a negative price")
     print(f"  error {np.std(values - truth):.3f}")
 assert ((bids <= quoted) & (quoted <= asks)).all()

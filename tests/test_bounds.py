@@ -40,10 +40,8 @@ def test_the_envelope_agrees_with_cvxpy_and_proves_itself(layout, dim):
     x, queries, function, _ = scene(dim, layout, dim)
     (y, gradients), queries = function(x), queries[:36]
     lipschitz = 1.1 * np.linalg.norm(gradients, axis=1).max()
-    found, reference = (
-        envelope(queries, x, y, lipschitz=lipschitz),
-        largest_interpolant(x, y, lipschitz),
-    )
+    found = envelope(queries, x, y, lipschitz=lipschitz)
+    reference = largest_interpolant(x, y, lipschitz)
     np.testing.assert_allclose(found.value, [reference(q) for q in queries], 1e-6, 1e-6)
 
     weights = found.weights

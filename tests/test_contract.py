@@ -50,10 +50,8 @@ def test_it_lies_between_its_chords_and_its_tangents(name):
 @MOSTLY_SLOW
 def test_it_is_traced_once_and_stacks(name):
     model, traces = zoo.specimen(name), []
-    other, x = (
-        jax.tree.map(lambda leaf: np.float32(0.9) * np.asarray(leaf), model),
-        points_for(model),
-    )
+    other = jax.tree.map(lambda leaf: np.float32(0.9) * np.asarray(leaf), model)
+    x = points_for(model)
 
     @jax.jit
     def evaluate(model):

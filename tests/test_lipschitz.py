@@ -97,10 +97,8 @@ def test_the_product_bound_is_lemma_5_5():
 
 def test_a_maximum_of_planes_keeps_its_constant_as_a_cnf():
     slopes = np.float32(np.random.default_rng(0).normal(size=(5000, 300)))
-    model, longest = (
-        MaxAffine(slopes, np.zeros(5000)),
-        np.linalg.norm(np.float64(slopes), axis=1).max(),
-    )
+    model = MaxAffine(slopes, np.zeros(5000))
+    longest = np.linalg.norm(np.float64(slopes), axis=1).max()
     assert longest <= lipschitz_bound(to_cnf(model)) <= 1.001 * longest
     assert (
         0.999 * longest <= lipschitz_lower_bound(Functional(model, concave=True)).value <= longest

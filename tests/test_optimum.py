@@ -31,10 +31,8 @@ def planted(rng):
     sizes = 2.0 ** rng.integers(0, spread + 1, len(slopes))
     sizes[0] = 1
     depths = 2.0 ** rng.integers(0, 50, len(slopes)) * (np.arange(len(slopes)) > len(touching))
-    best, units = (
-        rng.integers(-50, 50, dim),
-        2.0 ** rng.integers(-spread // 2, spread // 2 + 1, dim),
-    )
+    best = rng.integers(-50, 50, dim)
+    units = 2.0 ** rng.integers(-spread // 2, spread // 2 + 1, dim)
     slopes *= sizes[:, None]
     return slopes / units, 1 - slopes @ best - depths, best * units
 

@@ -106,10 +106,8 @@ def test_smooth_terms_are_their_formulas(seed):
     model = smooth_model(seed)
     expected = X @ model.slope + model.intercept
     for index, terms in enumerate(model.terms):
-        planes, t = (
-            np.einsum("gkd,nd->ngk", terms.slopes, np.float64(X)) + terms.intercepts,
-            terms.temperatures,
-        )
+        planes = np.einsum("gkd,nd->ngk", terms.slopes, np.float64(X)) + terms.intercepts
+        t = terms.temperatures
         pools = t * logsumexp(planes / t[:, None], 2, 1 / planes.shape[2])
         norms = np.sqrt(np.square(planes).sum(2) + t**2) - t
         expected = expected + (norms if index else pools) @ terms.weights

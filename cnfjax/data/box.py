@@ -23,10 +23,8 @@ def extend_for_box(
     if len(entries) == 0:
         return whitening, Halfspaces(np.empty((whitening.rank, 0)), np.empty(0))
     if whitening.rank < len(widths):
-        basis, needed = (
-            whitening.axes(),
-            entries if shape.space.is_diagonal else np.arange(len(widths)),
-        )
+        basis = whitening.axes()
+        needed = entries if shape.space.is_diagonal else np.arange(len(widths))
         across = -basis[:, needed].T @ basis
         across[np.arange(len(needed)), needed] += 1
         _, singular_values, axes = np.linalg.svd(across, full_matrices=False)

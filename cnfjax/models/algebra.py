@@ -107,10 +107,8 @@ def times(model: Model, factor: Any) -> Model:
     if isinstance(factor, jax.core.Tracer):
         scale = number = jnp.where(number < 0, jnp.nan, number)
     else:
-        scale, frame = (
-            abs(number),
-            frame._replace(concave=frame.concave != bool(np.less(factor, 0))),
-        )
+        scale = abs(number)
+        frame = frame._replace(concave=frame.concave != bool(np.less(factor, 0)))
     offset = None if frame.offset is None else number * frame.offset
     return _joined(frame._replace(offset=offset), core.precompose(AffineMap(scale=scale)))
 

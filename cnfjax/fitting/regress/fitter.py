@@ -92,11 +92,9 @@ class Fitter(NamedTuple):
         Only then is it worth a second fit, to see that the ridge is the cause.
         """
         rows = np.arange(0, len(residuals), -(-len(residuals) // 10_000))
-        points, own, weights = (
-            samples.whitening.points[rows],
-            residuals[rows],
-            samples.weights[rows],
-        )
+        points = samples.whitening.points[rows]
+        own = residuals[rows]
+        weights = samples.weights[rows]
         if len(rows) < 10 or not points.size:
             return
 

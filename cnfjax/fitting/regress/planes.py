@@ -25,10 +25,8 @@ def planes_through(
     samples, shape, whitening = regression.samples, regression.shape, regression.whitening
     fitted = samples.take(samples.starts_of_distinct_points())
     fitted = dataclasses.replace(fitted, values=solution.values)
-    problem, tolerance = (
-        ReconstructionProblem(fitted, shape, 0.0, kernel),
-        SAME * regression.y_scale,
-    )
+    problem = ReconstructionProblem(fitted, shape, 0.0, kernel)
+    tolerance = SAME * regression.y_scale
     if not whitening.rank:
         planes = planes_of(problem, shape.least_norm_slope[None], np.nan)
         return planes._replace(intercepts=planes.intercepts * (not regression.is_homogeneous))

@@ -99,10 +99,8 @@ class _Program:
         problem, loss, ridge = self.problem, self.problem.loss, self.problem.ridge
         weights, values, rows = problem.weights, problem.values, self._shape()
         rows += [] if bounds is None else [self._within(bounds, None)]
-        squares, linear = (
-            [np.zeros(self.count), ridge.ravel()],
-            [np.zeros(self.count), -(ridge * problem.trend).ravel()],
-        )
+        squares = [np.zeros(self.count), ridge.ravel()]
+        linear = [np.zeros(self.count), -(ridge * problem.trend).ravel()]
         constant = (ridge * problem.trend**2).sum() / 2
         # An error is `curvature * z + above - below`, where the last two cost `high` and `-low`.
         parts = [(loss.curvature, loss.curvature * weights, 0 * weights)] * bool(loss.curvature)
@@ -182,10 +180,8 @@ class _Program:
         settings.verbose = False
         settings.tol_gap_abs = settings.tol_gap_rel = settings.tol_feas = 1e-10
         matrix = sparse.block_array([list(part[:3]) for part in rows], format="csc")
-        limits, cones = (
-            np.concatenate([part.limits for part in rows]),
-            [c for p in rows for c in p.cones],
-        )
+        limits = np.concatenate([part.limits for part in rows])
+        cones = [c for p in rows for c in p.cones]
         arguments = (
             sparse.csc_matrix(sparse.diags_array(squares)),
             linear,
