@@ -1,4 +1,4 @@
-"""The exact envelope of Lemma 5.1, and certified error bars."""
+"""The largest convex Lipschitz function through the samples, and certified error bars."""
 
 from typing import Any, NamedTuple
 

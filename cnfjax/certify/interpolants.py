@@ -36,7 +36,7 @@ _FLAT = 1e-8
 
 
 class Largest(NamedTuple):
-    """Formula (5.4) at some weights, how far rounding can have moved it, and the dual slope."""
+    """`w . y + L |query - w . x|` at some weights, a bound on its rounding, and the dual slope."""
 
     values: Floats
     rounding: Floats
@@ -82,7 +82,7 @@ class Interpolants:
         self.repair = as_repair(samples, gap)
         self.noise = _NOISE_PER_REPAIR * self.repair if gap > self.error / 2 else 0.0
         self.error += self.noise
-        # A long combination of points magnifies their parts across V_d, so the solver pays for it.
+        # A long combination of points magnifies their parts off the subspace, so it costs more.
         self.drop = 2 * self.error + lipschitz * self.thickness / 4
 
     def interval(self, centred: Floats) -> tuple[Floats, Floats]:
@@ -123,7 +123,8 @@ class Interpolants:
         """The best, over some anchors, of the lowest plane that touches the data at the anchor.
 
         By convexity `f(query) >= 2 y - f(2 x - query)` at an anchor `(x, y)`. That stays true for
-        (5.4) in place of the last `f` if the anchor's own weight is negative, so one solver serves.
+        `Largest` in place of the last `f`, even if the anchor's own weight is negative, so one
+        solver serves.
         """
         points, values = self.samples.points, self.samples.values
         distances, best = self._distances(self._targets(queries)[0]), np.full(len(queries), -np.inf)

@@ -1,4 +1,4 @@
-"""The subspace V_d of Lemma 5.4, found from the samples."""
+"""The affine subspace that the samples span, or come within `alpha` of."""
 
 import dataclasses
 from typing import Any
@@ -19,7 +19,7 @@ _WIDE = 128
 def restrict_to_subspace(
     samples: Samples, shape: SlopeConstraints, alpha: Any, has_slopes: bool = False
 ) -> tuple[Samples, SlopeConstraints]:
-    """Project the samples on V_d; and use a basis of it for coordinates, if that is much cheaper.
+    """Project the samples on their subspace; and use its basis, if that is much cheaper.
 
     Projecting a slope would break a box, and lose a part of one that the user gave. So with a box,
     or with such slopes and no `alpha`, slopes stay in the whole space.

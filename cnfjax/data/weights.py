@@ -25,9 +25,12 @@ def from_weights(
 ) -> CNF:
     """The CNF with these weights, after checking that they are admissible.
 
+    From `h = slopes @ x + intercepts`, each layer takes `u = A @ h + b + skip @ x`. A hidden one
+    gives, as the next `h`, the maximum over each group of `max(u, gates * u)`.
+
     Args:
-        slopes: The `p_m`, shaped (M, d).
-        intercepts: The `q_m`, shaped (M,).
+        slopes: Those of the M planes, shaped (M, d).
+        intercepts: Theirs, shaped (M,).
         weights: Each layer's `A`, not negative and shaped (units, inputs), or `None` for the
             identity. The last has one unit.
         biases: Each layer's `b`.

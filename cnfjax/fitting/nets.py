@@ -146,7 +146,7 @@ class Recipe:
         alpha: The directions may be confined to a subspace that is this close to the whole
             domain, once the domain is centred.
         eta: Take the directions from `ball_net(dim, lipschitz, eta)`.
-        max_directions: The theorem's bound on how many directions such a net needs.
+        max_directions: `(1 + 16 L D / epsilon)^dim`, a bound on how many such a net needs.
     """
 
     delta: float

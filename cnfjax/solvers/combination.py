@@ -1,4 +1,4 @@
-"""Formula (5.4) for many targets at once: the least `weights . y + L |target - weights . x|`.
+"""For many targets at once, the least `weights . y + L |target - weights . x|` on the simplex.
 
 An active-set method, like Wolfe's for the nearest point of a polytope. On a face, which is a set of
 affinely independent samples, the best weights have a closed form. A step moves toward them until a
@@ -43,7 +43,7 @@ class Combination(NamedTuple):
     """
     Attributes:
         rows, weights: Shaped (targets, r + 1). The weights sum to 1.
-        slopes: The dual solution of (5.9). The last entry is across the points' hull.
+        slopes: The dual solution, a subgradient. Its last entry is across the points' hull.
     """
 
     rows: Indices

@@ -1,4 +1,4 @@
-"""The planes of formula (3.1), from each source of directions, with its checks on the data."""
+"""The highest planes under the samples, from each source of slopes, with checks on the data."""
 
 from typing import NamedTuple
 
@@ -103,7 +103,7 @@ def _model_slopes(problem: ReconstructionProblem, directions: Floats) -> tuple[F
 
 
 def _intercepts(problem: ReconstructionProblem, slopes: Floats) -> tuple[Floats, Indices]:
-    """The inner minimum of (3.1), and the sample that attains it.
+    """For each slope `p`, the least `y - p . x`, and the sample that attains it.
 
     Whatever a solver made of the slopes, these keep every plane under every sample.
     """

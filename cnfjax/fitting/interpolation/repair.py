@@ -23,7 +23,7 @@ from cnfjax.fitting.interpolation.gradients import estimate_at_each_scale
 from cnfjax.fitting.interpolation.subgradients import Subgradients, shrink_into_ball
 from cnfjax.host.kernel import HostKernel
 
-# With no stated constant, the slope across V_d may be this many times a typical one along it.
+# With no stated constant, a slope across the samples' span may be this many times one along it.
 _UNSEEN_STEEPNESS = 8
 
 

@@ -140,7 +140,7 @@ def regress(
 
     residuals = on_hull = samples.residuals(model, kernel)
     if is_boxed and samples is not given:
-        # The least cost is that on V_d, and a box can force a slope across it.
+        # The least cost is that on the samples' span, and a box can force a slope across it.
         off, on = (
             kernel.best_planes(s.points, *fit.planes[:2], "measuring errors")[0]
             for s in (given, samples)

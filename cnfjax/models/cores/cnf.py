@@ -1,4 +1,4 @@
-"""The paper's convex neural functional (Definition 2.2): an input-convex network with maxout."""
+"""The convex neural functional (CNF): an input-convex network with maxout."""
 
 import math
 from typing import Any, Self
@@ -50,14 +50,14 @@ class Layer(eqx.Module):
 
 
 class CNF(Core):
-    """Planes, then layers that are convex and increasing: a piecewise-linear ICNN.
+    """A convex neural functional: a piecewise-linear ICNN, of planes and then increasing layers.
 
     These are admissible weights, for evaluation. Train what `init` or `to_params` returns. The
     constructor checks nothing; `from_weights` does.
 
     Attributes:
-        slopes: The `p_m`, shaped (M, d), or (M, rank) with a basis.
-        intercepts: The `q_m`, shaped (M,).
+        slopes: Those of the M planes, shaped (M, d), or (M, rank) with a basis.
+        intercepts: Theirs, shaped (M,).
         layers: The hidden layers, and then one of a single unit with no gate.
         basis: Shaped (rank, d). The planes and the skips then act on `basis @ x`.
     """
@@ -69,7 +69,7 @@ class CNF(Core):
 
     @classmethod
     def of_maximum(cls, slopes: Array, intercepts: Array) -> Self:
-        """Theorem 3.3's network for the maximum of these planes."""
+        """The maximum of these planes, as one hidden layer with a single group."""
         xp = namespace(slopes)
         dtype = xp.result_type(slopes.dtype, 1.0)
         maximum = Layer(None, xp.zeros(len(slopes), dtype), groups=len(slopes))
@@ -78,7 +78,7 @@ class CNF(Core):
 
     @property
     def _starts_with_maximum(self) -> bool:
-        """As Theorem 3.3's network does, which may have millions of planes."""
+        """As a network from `of_maximum` does, which may have millions of planes."""
         first = self.layers[0]
         return first.groups == len(self.slopes) and all(
             array is None for array in (first.weights, first.gates, first.skips)

@@ -1,4 +1,4 @@
-"""The largest convex function under some points: formula (5.4) as a model."""
+"""The largest convex function of a given Lipschitz constant under some points."""
 
 from typing import Self
 

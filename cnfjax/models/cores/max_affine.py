@@ -1,4 +1,4 @@
-"""The maximum of finitely many planes, and formula (3.1), which builds one from samples."""
+"""The maximum of finitely many planes, and the highest one of given slopes under some samples."""
 
 from typing import Any, Self
 

@@ -1,4 +1,4 @@
-"""Theorem 3.2: formula (3.1) as two sparse ReLU networks, one for a maximum, one for a minimum."""
+"""`from_directions` as two sparse ReLU networks: one for its maximum, one for its minimum."""
 
 import functools
 

@@ -37,7 +37,7 @@ def _along_a_line(places: Floats) -> Indices:
 
 
 def under_all(points: Floats, fitted: Floats, slopes: Floats) -> tuple[Floats, Indices]:
-    """Formula (3.1) at the points: values that are exactly convex, and the plane behind each."""
+    """With each plane lowered under all the values: the highest at each point, and its index."""
     zeros = np.zeros(len(points))
     intercepts = np.concatenate([t.min(1) for _, t in blocks(points, slopes, zeros, fitted)])
     planes = np.concatenate([t.argmin(1) for _, t in blocks(slopes, points, zeros, -intercepts)])
