@@ -1,5 +1,7 @@
 PYTHON ?= python3
 VENV ?= .venv
+# A folder with the real data sets that docs/benchmarks.md lists.
+DATA ?=
 BIN := $(VENV)/bin
 
 .DELETE_ON_ERROR:
@@ -36,9 +38,9 @@ benchmarks: $(VENV)/.benchmarks $(VENV)/.prices build/klax/.installed build/lpcf
 	$(BIN)/python -m benchmarks.pruning
 	$(BIN)/python -m benchmarks.reconstruction
 	$(BIN)/python -m benchmarks.loops
-	$(BIN)/python -m benchmarks.regression
+	$(BIN)/python -m benchmarks.regression $(DATA:%=--data %)
 	$(BIN)/python -m benchmarks.bounds
-	$(BIN)/python -m benchmarks.curves
+	$(BIN)/python -m benchmarks.curves $(DATA:%=--data %)
 	$(BIN)/python -m benchmarks.certificates
 	$(BIN)/python -m benchmarks.paper
 	$(BIN)/python -m benchmarks.smooth
