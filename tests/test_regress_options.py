@@ -135,7 +135,15 @@ def test_enough_planes_come_near_the_exact_optimum_and_keep_its_shape(options):
     assert not intercepts.any() or "homogeneous" not in options
 
 
-@pytest.mark.slow
+@pytest.mark.parametrize("seed", [1, 3])
+def test_a_binding_lipschitz_bound_does_not_spoil_few_planes(seed):
+    x, y = bowl(80, 2)
+    y = y + 2 * x[:, 0] + 1 + 1e-3 * np.random.default_rng(seed).normal(size=80)
+    x = x + np.array([1, 0])
+    exact, few = (regress(x, y, lipschitz=1.5, max_planes=count)[1] for count in (None, 24))
+    assert few.objective <= 1.02 * exact.objective
+
+
 @pytest.mark.parametrize(
     ("count", "options"),
     [(12_000, {}), (2_400, {"homogeneous": True}), (2_400, {"interval": (0, 9)})],
@@ -147,6 +155,7 @@ def test_rows_past_the_limit_are_refused_before_any_fold_is_fitted(count, option
         regress(x, np.linalg.norm(x, axis=1), ridge="auto", **options)
 
 
+@pytest.mark.slow
 def test_few_planes_take_rows_past_the_limit():
     (x, y), (queries, truth) = bowl(50_000, 3), bowl(1000, 3, 0, seed=1)
     with pytest.raises(ValueError, match="max_planes"):

@@ -58,10 +58,9 @@ def solve_few(
     while len(rows.values) < total:
         rows = everything.some(8 * len(rows.values), search.rng)
         best, _ = search.descend(rows, best, 0.0, _STEPS // (1 + (len(rows.values) > 2**18)))
-    for fineness in (10, 1000) if total * count <= 4 * _WORK else ():
-        best, _ = search.descend(rows, best, 0.0, int(5 * _STEPS * effort), fineness)
-    rank = problem.points.shape[1]
-    best[:, :rank] = problem.admit(best[:, :rank])
+    best, rank = search.admitted(best), search.rank
+    if total * count <= 4 * _WORK:
+        best = search.polished(rows, best, int(5 * _STEPS * effort))
     best = best[np.unique(_cells(everything, best)[1])]
     return best[:, :rank], best[:, rank:].sum(1), search.steps
 
@@ -134,6 +133,16 @@ class _Search:
         )
         self.steps += found.nit
         return moved(found.x), float(found.fun)
+
+    def admitted(self, planes: Floats) -> Floats:
+        return np.hstack([self.problem.admit(planes[:, : self.rank]), planes[:, self.rank :]])
+
+    def polished(self, rows: _Rows, planes: Floats, steps: int) -> Floats:
+        """Allowed planes that are no worse. From others, a stiff penalty would throw L-BFGS far."""
+        for fineness in 10, 1000:
+            found = self.admitted(self.descend(rows, planes, 0.0, steps, fineness)[0])
+            planes = min(found, planes, key=lambda p: self._cost(rows, p, 0.0, 1000)[0])
+        return planes
 
     def _cost(
         self, rows: _Rows, planes: Floats, temperature: float, fineness: float
