@@ -48,11 +48,12 @@ class HullStage(Stage):
         left = target - np.vstack([hull.points, hull.rays]).T @ weights
         objective = cp.Minimize(hull.values @ weights[:count] + self.rate * cp.norm(left))
         problem = cp.Problem(objective, [weights >= 0, cp.sum(weights[:count]) == total])
-        # CVXPY solves it again for the expression's value.
-        options = dict.fromkeys(["tol_feas", "tol_gap_abs", "tol_gap_rel"], 1e-10)
-        return cp.vec(
-            partial_optimize(problem, [weights], solver=cp.CLARABEL, **options), order="C"
-        )
+        # CVXPY solves it again for the expression's value. The rate magnifies every residual, so
+        # with a steep one Clarabel would stall short of a tight tolerance.
+        tolerance = float(np.clip(1e-11 * self.rate, 1e-10, 1e-8))
+        options = dict.fromkeys(["tol_feas", "tol_gap_abs", "tol_gap_rel"], tolerance)
+        least = partial_optimize(problem, [weights], solver=cp.CLARABEL, **options)
+        return cp.vec(least, order="C")
 
     def as_planes(self) -> Stage:
         hull, remedy = self.hull, "Use `to_cvxpy`, or take its tangents with `simplify`."
