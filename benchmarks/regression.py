@@ -130,6 +130,7 @@ def main():
     print_job("N = 5,000, d = 4", *noisy_bowl(5000, 4))
     print_job("N = 1,000, d = 4, quantile 0.9", *noisy_bowl(1000, 4), loss="quantile", quantile=0.9)
     print_job("N = 100,000, d = 1", *noisy_bowl(10**5, 1))
+    print_job("the same, quantile 0.9", *noisy_bowl(10**5, 1), loss="quantile", quantile=0.9)
     print_job("N = 1,000,000, d = 10, 64 planes", *noisy_bowl(10**6, 10), max_planes=64)
     if folder:
         real_jobs(folder)
