@@ -10,6 +10,7 @@ theme:
   name: material
   font: false
   features: [navigation.sections, content.code.copy, search.highlight]
+extra_css: [tables.css]
 validation:
   anchors: warn
 markdown_extensions:
@@ -18,7 +19,8 @@ markdown_extensions:
   - tables
   - toc: {permalink: true}
 plugins:
-  - search
+  # By default, a word in brackets or before a comma would not be found.
+  - search: {separator: '[\s\-,:;=()\[\]"`/]+|\.(?!\d)'}
   - mkdocstrings:
       handlers:
         python:
