@@ -84,7 +84,7 @@ class Answers:
                 "a . x > b, so that the plane separates it from the feasible points."
             )
         self.infeasible = np.vstack([self.infeasible, np.r_[x, normal.ravel(), limit.item()]])
-        self.calls = self.calls + 1
+        self.calls += 1
         return None
 
     def check_convexity(self) -> None:

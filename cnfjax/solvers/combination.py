@@ -117,7 +117,7 @@ class _Frame:
 
 
 def is_affordable(targets: int, points: int, rank: int) -> bool:
-    """A target takes about `rank` steps, and each scans the points and updates a face."""
+    """Whether the work is within the limit: about `rank` steps a target, each over all points."""
     return targets * (rank + 2) * (points + 40 * rank**2) <= MAX_WORK
 
 

@@ -94,7 +94,7 @@ def kernel_matrix(kernel: Kernel, points: Floats, centers: Floats) -> Floats:
 
 
 def in_float64(function: Callable[[Array], ArrayLike], rows: Floats) -> Floats:
-    """A JAX function of any number of rows, which compiles once."""
+    """`function(rows)` with x64 on, in blocks that compile once for any number of rows."""
     with jax.enable_x64(True):
         return in_blocks(lambda block: np.asarray(function(jax.device_put(block))), rows, _BLOCK)
 

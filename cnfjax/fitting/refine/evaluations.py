@@ -20,7 +20,10 @@ def require_oracle(oracle: object) -> None:
 
 
 def ask_in_turn(ask: Callable[[Any], None], points: Iterable[Any]) -> BaseException | None:
-    """What stopped it: an error from `ask`, or an interrupt. Errors from `points` are raised."""
+    """Call `ask` on each point; return its error or an interrupt, if one ends that early.
+
+    An error in choosing the points is raised.
+    """
     try:
         for point in points:
             try:

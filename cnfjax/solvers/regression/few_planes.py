@@ -138,7 +138,10 @@ class _Search:
         return np.hstack([self.problem.admit(planes[:, : self.rank]), planes[:, self.rank :]])
 
     def polished(self, rows: _Rows, planes: Floats, steps: int) -> Floats:
-        """Allowed planes that are no worse. From others, a stiff penalty would throw L-BFGS far."""
+        """Descend under ever stiffer penalties, and keep each result only if it lowers the cost.
+
+        `planes` must have the stated shape: from outside it, L-BFGS stalls far from the optimum.
+        """
         for fineness in 10, 1000:
             found = self.admitted(self.descend(rows, planes, 0.0, steps, fineness)[0])
             planes = min(found, planes, key=lambda p: self._cost(rows, p, 0.0, 1000)[0])
