@@ -41,6 +41,10 @@ KINDS = {
     "planes": lambda: bowl(cnfjax.reconstruct),
     "network": lambda: cnfjax.init(KEY, 3, widths=(3,), planes=4),
     "smooth": lambda: cnfjax.constrain(smooth()),
+    "power": lambda: cnfjax.constrain(smooth(strong_convexity=0)),
+    "monotone power with context": lambda: smooth(
+        context=2, strong_convexity=0, monotone=[1, 0, -1]
+    ),
     "hull": lambda: bowl(cnfjax.convex_hull, lipschitz=3),
     "strongly convex": lambda: bowl(cnfjax.reconstruct, strong_convexity=0.3),
     "bounded hull": lambda: cnfjax.convex_hull(
@@ -71,7 +75,7 @@ KINDS = {
     ),
 }
 WITH_CONTEXT = {name for name in KINDS if "context" in name}
-CURVED = {"smooth", "hull", "strongly convex", "composed raw", "integral of raw"}
+CURVED = {"smooth", "power", "hull", "strongly convex", "composed raw", "integral of raw"}
 
 
 @functools.cache

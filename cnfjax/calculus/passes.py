@@ -14,6 +14,7 @@ from cnfjax.calculus.tolerances import tiny
 from cnfjax.calculus.units import (
     MaximumUnits,
     NormUnits,
+    PowerUnits,
     SmoothUnits,
     SquareUnits,
     along_runs,
@@ -35,6 +36,10 @@ class StageRuns(NamedTuple):
     kind: type[SmoothUnits]
     runs: Array
     own: Array | None
+    options: tuple[Array, ...] = ()
+
+    def at(self, runs: Array, t: Array) -> SmoothUnits:
+        return self.kind.at(runs, t, *self.options)
 
 
 class _Pass(Ops[Array]):
@@ -89,6 +94,9 @@ class _Pass(Ops[Array]):
     def sum_squares(self, h: Array) -> Array:
         return self._units(SquareUnits, h[None])
 
+    def power(self, h: Array, temperature: Array, exponent: Array) -> Array:
+        return self._units(PowerUnits, h[None], temperature[:, None], exponent)
+
     def read(self, stencil: Stencil, h: Array) -> Array:
         return stencil.read(h, self.absolute)
 
@@ -103,7 +111,7 @@ class _Pass(Ops[Array]):
             units, length, _, *rest = stage.runs.shape
             runs = stage.runs.swapaxes(1, 2).reshape(units * count, length, *rest)
             own = None if stage.own is None else stage.own.repeat(count, 0)
-            found = self._units(stage.kind, runs, own)
+            found = self._units(stage.kind, runs, own, *stage.options)
             return found.reshape(units, count, *found.shape[1:])
 
         inner = _Pass(rule, self.constants, self.absolute)
@@ -122,9 +130,11 @@ class _Pass(Ops[Array]):
         runs = h.reshape(len(weights), -1, *h.shape[1:])
         return self.affine(weights[None], None, self._units(kind, runs, temperatures[:, None]))
 
-    def _units(self, kind: type[SmoothUnits], runs: Array, own: Array | None = None) -> Array:
+    def _units(
+        self, kind: type[SmoothUnits], runs: Array, own: Array | None = None, *options: Array
+    ) -> Array:
         self.count += 1
-        return self.rule(StageRuns(self.count - 1, kind, runs, own))
+        return self.rule(StageRuns(self.count - 1, kind, runs, own, options))
 
 
 def product(matrix: Array, h: Array) -> Array:
@@ -175,11 +185,11 @@ class CoreFunction(NamedTuple):
             is_raised = jnp.ones(t.shape, bool) if stage.own is None else t > stage.own
             t = t if stage.own is None else jnp.where(is_raised, t, stage.own)
             if stiffness is None:
-                found.append(stage.kind.at(runs, t))
+                found.append(stage.at(runs, t))
                 return found[-1].values
             is_kink = is_raised & stage.kind.is_at_kink(runs, t)
             factors = jnp.where(is_kink, stiffness[stage.number], 1)
-            values = stage.kind.at(_scale_derivative(runs, factors[:, None]), t).values
+            values = stage.at(_scale_derivative(runs, factors[:, None]), t).values
             return _scale_derivative(values, 1 / factors)
 
         return self.run(rule, x, constants=True), found
@@ -265,8 +275,9 @@ class CoreFunction(NamedTuple):
         def rule(stage: StageRuns) -> Array:
             slopes = duals[stage.number]
             t = jnp.zeros_like(slopes[:, 0]) + (0 if stage.own is None else stage.own)
-            plane = inner(slopes, stage.runs) - stage.kind.conjugate(slopes, t)
-            gaps.append(stage.kind.at(stage.runs, t.clip(tiny(t))).values - plane)
+            units = stage.at(stage.runs, t.clip(tiny(t)))
+            plane = inner(slopes, stage.runs) - units.conjugate(slopes, t)
+            gaps.append(units.values - plane)
             return plane
 
         return self.run(rule, x, constants=True), gaps

@@ -1,4 +1,4 @@
-"""The nonlinear parts of a core: maxima, norms and sums of squares, each of one run of numbers.
+"""The nonlinear parts of a core: maxima, norms, squares and powers, each of one run of numbers.
 
 A unit `phi(h, t)` has its kink rounded off at a temperature `t`. It falls as `t` rises, so a
 smoothed core is never above the core. The runs `h` are shaped (units, planes, problems), and `t`
@@ -8,7 +8,7 @@ functions", Math. Program. 103 (2005), https://doi.org/10.1007/s10107-004-0552-5
 
 import abc
 import functools
-from typing import Self
+from typing import Any, Self
 
 import equinox as eqx
 import jax.numpy as jnp
@@ -16,6 +16,7 @@ from jax import Array, lax
 from jax.scipy.special import xlogy
 
 from cnfjax.calculus.tolerances import resolution, tiny
+from cnfjax.models.values import LEAST_BASE
 from cnfjax.numerics import contract
 
 # A plane this many temperatures below the highest has no share in a smooth maximum.
@@ -70,9 +71,8 @@ class SmoothUnits(eqx.Module):
     def feasible(slopes: Array) -> Array:
         """Move slopes into the domain of `conjugate`."""
 
-    @staticmethod
     @abc.abstractmethod
-    def conjugate(slopes: Array, t: Array) -> Array:
+    def conjugate(self, slopes: Array, t: Array) -> Array:
         """`max_h slopes . h - phi(h, t)`."""
 
     @abc.abstractmethod
@@ -123,8 +123,7 @@ class MaximumUnits(SmoothUnits):
     def feasible(slopes: Array) -> Array:
         return slopes.clip(0) / along_runs(slopes.clip(0))[:, None]
 
-    @staticmethod
-    def conjugate(slopes: Array, t: Array) -> Array:
+    def conjugate(self, slopes: Array, t: Array) -> Array:
         return t * along_runs(xlogy(slopes, slopes * slopes.shape[1]))
 
     def curvature(self, steps: Array, caution: Array) -> Array:
@@ -164,8 +163,7 @@ class NormUnits(SmoothUnits):
     def feasible(slopes: Array) -> Array:
         return slopes / jnp.sqrt(along_runs(slopes**2)).clip(1)[:, None]
 
-    @staticmethod
-    def conjugate(slopes: Array, t: Array) -> Array:
+    def conjugate(self, slopes: Array, t: Array) -> Array:
         squares = along_runs(slopes**2).clip(max=1)
         return t * squares / (1 + jnp.sqrt(1 - squares))
 
@@ -209,8 +207,7 @@ class SquareUnits(SmoothUnits):
     def feasible(slopes: Array) -> Array:
         return slopes
 
-    @staticmethod
-    def conjugate(slopes: Array, t: Array) -> Array:
+    def conjugate(self, slopes: Array, t: Array) -> Array:
         return along_runs(slopes**2) / 2
 
     def curvature(self, steps: Array, caution: Array) -> Array:
@@ -221,6 +218,49 @@ class SquareUnits(SmoothUnits):
 
     def warming(self) -> Array:
         return jnp.zeros_like(self.t)
+
+    @property
+    def margins(self) -> Array:
+        return jnp.ones_like(self.t)[:, None]
+
+    @staticmethod
+    def is_at_kink(runs: Array, t: Array) -> Array:
+        return jnp.zeros(t.shape, bool)
+
+
+class PowerUnits(SmoothUnits):
+    """`t (h / t)^exponent`, of one height, or 0 where that is negative."""
+
+    exponent: Array
+
+    @classmethod
+    def at(cls, runs: Array, t: Array, exponent: Any = None) -> Self:
+        ratios = jnp.maximum(runs[:, 0] / t, LEAST_BASE)
+        rates = ratios ** (exponent - 1)
+        return cls(t, t * ratios * rates, exponent * rates[:, None], runs, exponent)
+
+    @staticmethod
+    def recession(runs: Array, sizes: Array) -> Array:
+        return SquareUnits.recession(runs.clip(0), sizes)
+
+    @staticmethod
+    def feasible(slopes: Array) -> Array:
+        return slopes.clip(0)
+
+    def conjugate(self, slopes: Array, t: Array) -> Array:
+        excess = self.exponent - 1
+        return t * excess * (slopes[:, 0] / self.exponent) ** (self.exponent / excess)
+
+    def curvature(self, steps: Array, caution: Array) -> Array:
+        is_rising = self.heights > LEAST_BASE * self.t[:, None]
+        bends = jnp.where(is_rising, (self.exponent - 1) * self.slopes / self.heights, 0)
+        return bends[:, :, None] * steps
+
+    def sensitivities(self, sizes: Array) -> Array:
+        return self.slopes
+
+    def warming(self) -> Array:
+        return (1 - self.exponent) * self.values
 
     @property
     def margins(self) -> Array:

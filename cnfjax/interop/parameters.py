@@ -8,6 +8,8 @@ import numpy as np
 from cnfjax.arrays import Floats
 from cnfjax.interop.program import split_in_entries
 from cnfjax.models import Model
+from cnfjax.models.base import Core
+from cnfjax.models.cores.power import Power
 from cnfjax.models.cores.quadratic import Quadratic
 from cnfjax.models.cores.smooth import SmoothTerms
 from cnfjax.models.cores.sum import Sum
@@ -75,8 +77,11 @@ class _Callback:
     def blocks_at(self, context: Floats) -> list[Floats]:
         """Read the numbers of `Program.of` from the terms, since it takes longer than a solve."""
         core = split_in_entries(model_at(self.model, context))[1]
+        return self._blocks_of(core)
+
+    def _blocks_of(self, core: Core) -> list[Floats]:
         if not isinstance(core, Sum) or not all(
-            isinstance(t, SmoothTerms | Quadratic) for t in core.terms
+            isinstance(t, SmoothTerms | Quadratic | Power) for t in core.terms
         ):
             raise ValueError(
                 "The context moves more than this model's smooth terms, which CVXPY cannot follow. "
@@ -89,6 +94,10 @@ class _Callback:
                 count = len(slopes) // len(term.weights)
                 block = np.column_stack([slopes, constants, term.temperatures.repeat(count)])
                 blocks.append(block * term.weights.repeat(count)[:, None] / self.unit)
+            elif isinstance(term, Power):
+                *inner, base = self._blocks_of(term.base)
+                shift = np.hstack([0 * core.slope, np.log(2) * term.temperature, 0])
+                blocks += [*inner, np.vstack([base, 0 * base]), shift[None] / self.unit]
             else:  # a sum of squares
                 blocks.append(np.column_stack([slopes, constants, 0 * constants]) / self.unit**0.5)
         return [*blocks, np.hstack([core.slope, core.intercept, 0])[None] / self.unit]

@@ -13,7 +13,7 @@ from scipy import sparse
 
 from cnfjax.arrays import Floats
 from cnfjax.interop.hull_stage import HullStage, in_own_units
-from cnfjax.interop.stages import Maxima, Norms, Squares, Stage, TailMeans
+from cnfjax.interop.stages import Maxima, Norms, Powers, Squares, Stage, TailMeans
 from cnfjax.models import Core, Model, partitions
 from cnfjax.models.frame import Frame
 from cnfjax.models.on_host import split_on_host
@@ -128,6 +128,9 @@ class _Builder(Ops[Affine]):
 
     def sum_squares(self, h: Affine) -> Affine:
         return self._stage(Squares, h, np.zeros(1))
+
+    def power(self, h: Affine, temperature: Any, exponent: Any) -> Affine:
+        return self._stage(functools.partial(Powers, exponent=float(exponent)), h, temperature)
 
     def lower_hull(self, h: Affine, table: HullTable) -> Affine:
         # A solver sees heights in the units of the values, and a table of order one.

@@ -18,6 +18,7 @@ from cnfjax.models.cores.hull import Hull
 from cnfjax.models.cores.integral import Integral
 from cnfjax.models.cores.logsumexp import LogSumExp
 from cnfjax.models.cores.maximum import Maximum
+from cnfjax.models.cores.power import Power
 from cnfjax.models.cores.quadratic import Quadratic
 from cnfjax.models.cores.relu_mlp import ExtremumMLP, ReluMLP
 from cnfjax.models.cores.smooth_norm import SmoothNorm
@@ -51,6 +52,7 @@ KINDS: dict[str, type] = {
     "Pools": LogSumExp,
     "Norms": SmoothNorm,
     "Quadratic": Quadratic,
+    "Power": Power,
     "Hull": Hull,
     "Edge": Edge,
     "Composed": Composed,

@@ -2,6 +2,7 @@
 
 import abc
 import dataclasses
+import functools
 import itertools
 from typing import Any, ClassVar
 
@@ -10,10 +11,11 @@ from scipy import sparse
 from scipy.special import xlogy
 
 from cnfjax.arrays import Floats, Indices
-from cnfjax.models.values import smooth_maxima, smooth_norms
+from cnfjax.models.values import powers, smooth_maxima, smooth_norms
 
 # At this temperature, relative to its planes, a log-sum-exp is their maximum to within rounding.
 _COLD = 1e-9
+_WALL = 1e4
 
 
 @dataclasses.dataclass(frozen=True)
@@ -140,6 +142,33 @@ class Squares(Stage):
 
 
 @dataclasses.dataclass(frozen=True)
+class Powers(Stage):
+    """`t (h / t)^exponent`, of single heights that are never negative."""
+
+    exponent: float
+
+    def recession(self) -> Stage:
+        """Far out it is infinite wherever `h` rises, for which a steep wall stands."""
+        return Maxima(_WALL * self.matrix, 0 * self.constants, 0 * self.temperatures)
+
+    def values(self, heights: Floats) -> Floats:
+        return self._of_runs(functools.partial(powers, exponent=self.exponent), heights)
+
+    def conjugate(self, duals: Floats) -> tuple[Floats, Floats]:
+        p = np.maximum(duals, 0)
+        excess = self.exponent - 1
+        return p, self.temperatures * excess * (p[:, 0] / self.exponent) ** (self.exponent / excess)
+
+    def expression(self, heights: Any, temperatures: Floats, sizes: Floats) -> Any:
+        import cvxpy as cp
+
+        # Its own temperatures, since no context moves them.
+        t = np.resize(self.temperatures, len(sizes))
+        ratios = cp.multiply(1 / np.where(t > 0, t, 1), cp.pos(heights[:, 0]))
+        return cp.multiply(t, cp.power(ratios, self.exponent, approx=False))
+
+
+@dataclasses.dataclass(frozen=True)
 class TailMeans(Stage):
     """For each run, the mean of its `count` largest heights."""
 
@@ -162,7 +191,4 @@ class TailMeans(Stage):
         import cvxpy as cp
 
         pairs = zip(rows_of(heights), itertools.cycle(self.counts.tolist()))
-        # CVXPY 1.6 cannot evaluate `sum_largest` of all the entries.
-        return cp.hstack(
-            [(cp.sum_largest(row, k) if k < row.size else cp.sum(row)) / k for row, k in pairs]
-        )
+        return cp.hstack([cp.sum_largest(row, k) / k for row, k in pairs])

@@ -6,7 +6,7 @@ from cnfjax.models.architectures.cnf import init
 from cnfjax.models.architectures.init_smooth import init_smooth
 from cnfjax.models.base import Core, Model, split
 from cnfjax.models.certified import lipschitz_bound, product_bound
-from cnfjax.models.composition import compose, restrict, sum_squares
+from cnfjax.models.composition import compose, norm, restrict, sum_squares
 from cnfjax.models.conversions import to_cnf, to_params
 from cnfjax.models.cores.cnf import CNF, Layer
 from cnfjax.models.cores.max_affine import MaxAffine, from_directions
@@ -36,6 +36,7 @@ __all__ = [
     "lipschitz_bound",
     "maximum",
     "minimum",
+    "norm",
     "product_bound",
     "restrict",
     "split",

@@ -16,12 +16,14 @@ from cnfjax.models.cores.hull import Hull
 from cnfjax.models.cores.integral import Integral
 from cnfjax.models.cores.max_affine import MaxAffine
 from cnfjax.models.cores.quadratic import Quadratic
+from cnfjax.models.cores.smooth_norm import SmoothNorm
 from cnfjax.models.domain import Domain, intersection
 from cnfjax.models.frame import Frame, add
 from cnfjax.models.functional import Functional
 from cnfjax.models.ranges import Shared, replace
 from cnfjax.models.stencil import Stencil
 from cnfjax.models.template_params import TemplateParams
+from cnfjax.notices import brief
 from cnfjax.numerics import contract, in_one_precision, namespace
 from cnfjax.precision import in_float64, is_on_host
 
@@ -78,10 +80,27 @@ def sum_squares(matrix: ArrayLike, shift: ArrayLike | None = None) -> Model:
         >>> round(float(sum_squares([[1.0, 0.0], [0.0, 2.0]], [0.0, -1.0])([3.0, 2.0])), 9)
         18.0
     """
-    rows = np.shape(matrix)[:1] if np.ndim(matrix) > 1 else ()
-    frame, matrix, shift = _read_map(Frame.identity(rows), matrix, shift)
+    frame, matrix, shift = _read_rows(matrix, shift)
     matrix, shift = in_one_precision((matrix, shift))
     return Functional.of(frame, Quadratic(2**0.5 * matrix, 2**0.5 * shift))
+
+
+def norm(matrix: ArrayLike, shift: ArrayLike | None = None, *, smoothing: ArrayLike = 0.0) -> Model:
+    """The model `x -> |matrix @ x + shift|`. The arguments are those of `compose`.
+
+    With a `smoothing` of `t` it is `sqrt(|matrix @ x + shift|^2 + t^2) - t`, which has no kink.
+
+    Examples:
+        >>> from cnfjax import norm
+        >>> round(float(norm([[1.0, 0.0], [0.0, 2.0]])([3.0, 2.0])), 9)
+        5.0
+    """
+    frame, matrix, shift = _read_rows(matrix, shift)
+    t = read_array("smoothing", smoothing)
+    if t.shape or (not isinstance(t, jax.core.Tracer) and t < 0):
+        raise ValueError(f"smoothing must be one number, and not negative, not {brief(smoothing)}.")
+    matrix, shift, t = in_one_precision((matrix, shift, t[None]))
+    return Functional.of(frame, SmoothNorm(matrix[None], shift[None], abs(t), 0 * t + 1))
 
 
 def restrict(
@@ -127,6 +146,11 @@ def without_domain(model: Model) -> Model:
         return None if isinstance(node, Domain) else node
 
     return jax.tree.map(extended, model, is_leaf=is_bounded)
+
+
+def _read_rows(matrix: Any, shift: Any) -> tuple[Frame, Any, Any]:
+    rows = np.shape(matrix)[:1] if np.ndim(matrix) > 1 else ()
+    return _read_map(Frame.identity(rows), matrix, shift)
 
 
 def _read_map(inner: Frame, matrix: Any, shift: Any) -> tuple[Frame, Any, Any]:

@@ -78,6 +78,10 @@ class Ops(abc.ABC, Generic[T]):
         """`|h|^2 / 2`."""
 
     @abc.abstractmethod
+    def power(self, h: T, temperature: Array, exponent: Array) -> T:
+        """`t (h / t)^exponent`, of one `h` that is never negative. The exponent is above 1."""
+
+    @abc.abstractmethod
     def lower_hull(self, h: T, table: HullTable) -> T:
         """`min (w, m) . values + rate |h - w . points - m . rays|`, as `cores.hull.Hull` has it."""
 

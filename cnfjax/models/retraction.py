@@ -15,6 +15,7 @@ from jax import Array
 from cnfjax.arrays import Floats
 from cnfjax.models.affine_map import AffineMap
 from cnfjax.models.base import Core, row_by_row
+from cnfjax.models.cores.power import in_each_base
 from cnfjax.models.cores.quadratic import Quadratic
 from cnfjax.models.cores.sum import Sum
 from cnfjax.models.lipschitz.bounds import quick_bound
@@ -56,6 +57,9 @@ class Box(eqx.Module):
 
     def around(self, core: Core, room: float = 0.0) -> Core:
         """The slopes stay inside the bounds by `room` times the size of their terms."""
+        return in_each_base(lambda part: self._around(part, room), core)
+
+    def _around(self, core: Core, room: float) -> Core:
         low = self.low
         high = self.high
         if room:

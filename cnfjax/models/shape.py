@@ -33,7 +33,7 @@ class Shape:
         lipschitz: A bound on the length of the slopes.
         homogeneous: `f(t x) = t f(x)` for `t >= 0`.
         strong_convexity: The core's last term is `strong_convexity * |x|^2 / 2`. With zero it has
-            no such term, but may have other quadratic ones.
+            no such term, but may have other quadratic ones, and powers.
         concave: Whether the user's function is the core's negative. In a model the frame says so.
     """
 
@@ -75,6 +75,12 @@ class Shape:
     @property
     def bounds_slopes(self) -> bool:
         return self.lipschitz is not None or bool(self.bounded.any())
+
+    @property
+    def allows_powers(self) -> bool:
+        """Whether it limits no more than the signs of the slopes."""
+        is_cone = np.isin(self.low, [-np.inf, 0]).all() and np.isin(self.high, [0, np.inf]).all()
+        return bool(is_cone) and self.lipschitz is None and not self.homogeneous
 
     @property
     def is_free(self) -> bool:
@@ -178,10 +184,15 @@ def read_shape(
         low, high = _on_seen_entries(space, low, high)
     box = (-high, -low) if concave else (low, high)
     shape = Shape(*box, lipschitz, space, bool(homogeneous), strong_convexity, bool(concave))
-    if strong_convexity is not None and (shape.bounds_slopes or homogeneous):
+    if strong_convexity and (shape.bounds_slopes or homogeneous):
         raise ValueError(
             "strong_convexity adds a quadratic, whose slopes have no bound and grow with x. Leave "
             "out either it, or lipschitz, monotone, slope_bounds and homogeneous."
+        )
+    if strong_convexity == 0 and not shape.allows_powers:
+        raise ValueError(
+            "strong_convexity=0 allows slopes that have no bound and grow with x. Leave out either "
+            "it, or lipschitz, slope_bounds and homogeneous; it does go with monotone."
         )
     least = float(np.linalg.norm(shape.least_norm_slope))
     if lipschitz is not None and least > (1 - _ROOM) * lipschitz:

@@ -22,6 +22,9 @@ from cnfjax.spaces import Space
 # `max_affine`, with its options chosen.
 Search = Callable[[Array, Array, Array], Array]
 
+# At zero, a power below 2 has no second derivative.
+LEAST_BASE = 1e-15
+
 
 def dense_search(x: Array, slopes: Array, intercepts: Array) -> Array:
     if namespace(x, slopes, intercepts) is np:
@@ -60,6 +63,9 @@ class Values(Ops[Array]):
 
     def sum_squares(self, h: Array) -> Array:
         return (h**2).sum(0, keepdims=True) / 2
+
+    def power(self, h: Array, temperature: Array, exponent: Array) -> Array:
+        return powers(h, temperature[:, None], exponent)
 
     def lower_hull(self, h: Array, table: HullTable) -> Array:
         return hull_values(table, h.T)[None]
@@ -107,6 +113,10 @@ class Recession(Values):
         xp = namespace(h)
         return xp.where((h != 0).any(0, keepdims=True), xp.inf, xp.zeros_like(h[:1]))
 
+    def power(self, h: Array, temperature: Array, exponent: Array) -> Array:
+        xp = namespace(h)
+        return xp.where(h > 0, xp.inf, xp.zeros_like(h))
+
     def lower_hull(self, h: Array, table: HullTable) -> Array:
         points, values, rays, rate, _ = table
         if not len(rays):
@@ -146,6 +156,12 @@ def smooth_norms(h: Array, temperatures: Array) -> Array:
     t = _positive(temperatures)
     # This form does not cancel where the term is nearly a quadratic.
     return squares / (namespace(h).sqrt(squares + t**2) + t)
+
+
+def powers(h: Array, temperatures: Array, exponent: Any) -> Array:
+    """Return `t (h / t)^exponent`. Rounding may have made `h` negative."""
+    t = _positive(temperatures)
+    return t * namespace(h).maximum(h / t, LEAST_BASE) ** exponent
 
 
 def _bounded_exp(exponents: Array) -> Array:

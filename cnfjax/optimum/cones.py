@@ -13,7 +13,7 @@ from scipy import sparse
 
 from cnfjax.arrays import Floats
 from cnfjax.interop.hull_stage import HullStage
-from cnfjax.interop.stages import Maxima, Norms, Squares, Stage, TailMeans
+from cnfjax.interop.stages import Maxima, Norms, Powers, Squares, Stage, TailMeans
 
 # Below this temperature, in the solver's units, a log-sum-exp is a maximum to within its tolerance.
 _COLD = 1e-9
@@ -83,6 +83,19 @@ def _squares(stage: Squares, h: Floats, v: Floats, temperatures: Floats) -> Cone
         [-np.vstack([h, h]), np.ones((2, 1)), np.empty((2, 0)), [0.5, -0.5]],
         [sparse.eye_array(h.size), None, None, np.zeros(h.size)],
         cones=[clarabel.SecondOrderConeT(h.size + 2)],
+    )
+
+
+@epigraph.register
+def _powers(stage: Powers, h: Floats, v: Floats, temperatures: Floats) -> Cones:
+    """`h <= v^(1/p) t^(1 - 1/p)`."""
+    each = sparse.eye_array(len(h))
+    return Cones(
+        sparse.kron(each, np.eye(3, 1, -2)),
+        sparse.kron(each, np.eye(3, 1)),
+        sparse.csr_array((3 * len(h), 0)),
+        np.column_stack([v, temperatures, h]).ravel(),
+        [clarabel.PowerConeT(1 / stage.exponent)] * len(h),
     )
 
 

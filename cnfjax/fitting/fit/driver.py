@@ -34,7 +34,7 @@ from cnfjax.fitting.fit.coordinates import (
 from cnfjax.fitting.fit.folds import Shuffle
 from cnfjax.fitting.fit.objective import Loss, objective_of
 from cnfjax.fitting.fit.report import FitReport
-from cnfjax.fitting.fit.selection import Trained, Trainer, average
+from cnfjax.fitting.fit.selection import Growth, Trained, Trainer, average
 from cnfjax.fitting.fit.stacks import read_mesh
 from cnfjax.fitting.fit.starts import (
     Architecture,
@@ -115,7 +115,8 @@ def fit(
         slope_bounds: `(low, high)` for the partial derivatives; each one number, one for each
             entry, or None.
         strong_convexity: Add a trained quadratic term, and keep the curvature at least this, in the
-            norm of the space; 0 only allows the term. Otherwise the model is globally Lipschitz.
+            norm of the space. 0 only allows such a term, or a trained power, and goes with
+            `monotone`. Otherwise the model is globally Lipschitz.
         concave: Fit a concave function.
         homogeneous: Give it `f(t x) = t f(x)` for `t >= 0`.
         strict: Train one piecewise-linear network, with no smooth terms and no skips.
@@ -313,8 +314,8 @@ def _train(
             lambda: checked(drawn(architecture, trainer.rng, dim, context), shape)
         )
     if start is None:
-        has_quadratic = table.summary.stated.strong_convexity is not None
-        return trainer.ensemble(has_quadratic, settings.steps is None and table.given is None)
+        growth = Growth.of(table.summary.stated)
+        return trainer.ensemble(growth, settings.steps is None and table.given is None)
     if context:
         core = networks_of(start)
         trainer.set(columns=core.axes)

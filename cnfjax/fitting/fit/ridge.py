@@ -20,7 +20,7 @@ from cnfjax.numerics import namespace
 
 _FIRST_PRECISION = 10.0
 _FREE_PRECISION = 0.1
-_FREE = "affine", "log_weights", "log_temperatures"
+_FREE = "affine", "log_weights", "log_temperatures", "log_excess"
 _MEMORY = 0.99
 
 
@@ -109,7 +109,7 @@ def _initial(params: Any) -> Ridge:
     paths, leaves = zip(*jax.tree.leaves_with_path(params), strict=True)
     keys = [[getattr(entry, "key", None) for entry in path] or [None] for path in paths]
     groups = [0 if key[-1] in _FREE else group for group, key in enumerate(keys, 1)]
-    planes = [key[-1] in ("planes", "projection") and key[0] != "full_norm" for key in keys]
+    planes = [key[-1] in ("planes", "projection") and "full_norm" not in key for key in keys]
     sizes = [leaf.size for leaf in leaves]
     means = namespace(*leaves).concatenate([leaf.ravel() for leaf in leaves])
     zeros = np.zeros(means.shape, means.dtype)

@@ -31,7 +31,20 @@ from cnfjax.models.architectures.base import Parameterisation
 from cnfjax.models.architectures.contextual import Contextual
 from cnfjax.models.architectures.smooth import Smooth
 from cnfjax.models.cores.sum import Sum, merged
+from cnfjax.models.shape import Shape
 from cnfjax.progress import Track
+
+
+class Growth(NamedTuple):
+    """Which terms without a Lipschitz constant a network may have."""
+
+    quadratic: bool
+    power: bool
+
+    @classmethod
+    def of(cls, stated: Shape) -> "Growth":
+        is_allowed = stated.strong_convexity is not None
+        return cls(is_allowed and not stated.bounds_slopes, is_allowed)
 
 
 class Candidate(NamedTuple):
@@ -95,17 +108,17 @@ class Trainer:
         best = min(_started(runs), key=_error)
         return Trained([best], np.ones(1))
 
-    def ensemble(self, has_quadratic: bool, may_polish: bool) -> Trained:
+    def ensemble(self, growth: Growth, may_polish: bool) -> Trained:
         """Try each candidate briefly on the same rows; then train the best on rotating folds."""
         budget = self.budget
         fold = self.shuffle.fold(0, 2)
-        candidates = self._candidates(budget.pilot_scale, has_quadratic)
+        candidates = self._candidates(budget.pilot_scale, growth)
         members = [self._member_of(candidate, fold) for candidate in candidates]
         pilots = _started(self._train(members, budget.pilot_steps, "choosing a model"))
         pilot = min(pilots, key=_error)
         runs = [pilot]
         if not self.interrupted:
-            runs = self._best_candidates(pilots, has_quadratic) or runs
+            runs = self._best_candidates(pilots, growth) or runs
             # A short run can do better than all the long ones, if those overfit.
             if _error(pilot) < _error(runs[0]):
                 runs = [pilot, *runs[: budget.members - 1]]
@@ -136,13 +149,13 @@ class Trainer:
         ]
         return float(np.mean(errors or [np.nan]))
 
-    def _best_candidates(self, pilots: list[Run], has_quadratic: bool) -> list[Run]:
+    def _best_candidates(self, pilots: list[Run], growth: Growth) -> list[Run]:
         """Give each candidate members in proportion to `(best_error / error)**power`."""
         # More rows tell smaller differences from chance.
         power = max(10, pilots[0].fold.skipped / 80)
         scores = _merits(list(map(_error, pilots)), 1, power)
         counts = np.zeros(len(pilots))
-        candidates = self._candidates(self.budget.scale, has_quadratic)
+        candidates = self._candidates(self.budget.scale, growth)
         members = []
         for fold in range(2, 2 + self.budget.members):
             chosen = np.argmax(scores / (2 * counts + 1))
@@ -155,18 +168,21 @@ class Trainer:
         steps = self.budget.long_steps if is_long else self.budget.steps
         return sorted(filter(None, self._train(members, steps, "training")), key=_error)
 
-    def _candidates(self, scale: int, has_quadratic: bool) -> list[Candidate]:
+    def _candidates(self, scale: int, growth: Growth) -> list[Candidate]:
         """A general architecture, and four that find structure which the general one would blur."""
         # A shared matrix can find the few directions that matter among many. Else it adds noise.
         smooth = functools.partial(
             Smooth,
             projected=self.standard.points.shape[1] >= 12,
-            strong_convexity=0.0 if has_quadratic else None,
+            strong_convexity=0.0 if growth.quadratic else None,
+            power=growth.power and not growth.quadratic,
         )
         general = smooth(((1, 64 * scale),), ((32 * scale, 1),), full_norm=True, column_hinges=True)
         one_maximum = smooth(((1, 160 * scale),))
         ridges = smooth(norms=((96 * scale, 1),))
-        many_small = smooth(((8 * scale, 8),), ((16 * scale, 4),), full_norm=True)
+        many_small = smooth(
+            ((8 * scale, 8),), ((16 * scale, 4),), full_norm=True, power=growth.power
+        )
         by_column = smooth(full_norm=True, column_hinges=True, column_maxima=True)
         contexts = self.objective.contexts
         if contexts is not None:
@@ -176,7 +192,9 @@ class Trainer:
             norms = smooth(norms=terms, full_norm=True, column_hinges=True)
             kinds = [
                 moved(norms),
-                moved(dataclasses.replace(norms, column_hinges=False), features=4),
+                moved(
+                    dataclasses.replace(norms, column_hinges=False, power=growth.power), features=4
+                ),
                 moved(smooth(norms=((64 * scale, 1),))),
                 moved(smooth(((2, 32 * scale),)), features=4),
             ]

@@ -6,6 +6,7 @@ from collections.abc import Callable
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
@@ -14,16 +15,19 @@ from cnfjax.data.reading import Given
 from cnfjax.data.samples import Samples
 from cnfjax.data.standard import Standard
 from cnfjax.fitting.fit.objective import Change
+from cnfjax.fitting.fit.selection import Growth
 from cnfjax.models import AffineMap, Functional, Model, Params
 from cnfjax.models.architectures.base import Direct, Unconstrained
 from cnfjax.models.architectures.contextual import Contextual
 from cnfjax.models.architectures.shaped import Shaped
 from cnfjax.models.architectures.smooth import Smooth
 from cnfjax.models.conversions import trainable
+from cnfjax.models.cores.power import Power
 from cnfjax.models.cores.sum import Sum
 from cnfjax.models.frame import add
 from cnfjax.models.on_host import split_on_host
 from cnfjax.models.partly_convex import PartlyConvex
+from cnfjax.models.ranges import replace
 from cnfjax.models.retraction import Limits
 from cnfjax.models.shape import Shape
 from cnfjax.models.template_params import TemplateParams
@@ -141,18 +145,32 @@ def drawn(architecture: Architecture, rng: np.random.Generator, dim: int, contex
     return params
 
 
-def _has_quadratic(params: Params) -> bool:
+def _growth(params: Params) -> Growth:
     architecture = params.architecture
+    is_stiff = False
     while isinstance(architecture, Shaped | Contextual):
-        if isinstance(architecture, Contextual) and architecture.strong_convexity:
-            return True
+        is_stiff |= isinstance(architecture, Contextual) and bool(architecture.strong_convexity)
         architecture = architecture.inner
     if isinstance(architecture, Smooth):
-        return architecture.strong_convexity is not None
-    return bool(np.isinf(jax.jit(lambda p: p.convex_core.slope_range())(params)).any())
+        return Growth(is_stiff or architecture.strong_convexity is not None, architecture.power)
+    core = jax.eval_shape(lambda p: p.convex_core, params)
+    has_power = isinstance(core, Sum) and any(isinstance(term, Power) for term in core.terms)
+
+    @jax.jit
+    def is_unbounded(params: Params) -> Array:
+        core = params.convex_core
+        if isinstance(core, Sum):
+            core = replace(core, terms=tuple(t for t in core.terms if not isinstance(t, Power)))
+        return jnp.isinf(jnp.stack(core.slope_range())).any()
+
+    return Growth(bool(is_unbounded(params)), has_power)
 
 
 def checked(params: Params, shape: Shape) -> Params:
-    if (shape.bounds_slopes or shape.homogeneous) and _has_quadratic(params):
-        raise ValueError("The network has a quadratic term, whose slopes grow without bound.")
+    if shape.bounds_slopes or shape.homogeneous:
+        growth = _growth(params)
+        if growth.quadratic or (growth.power and not shape.allows_powers):
+            raise ValueError(
+                "The network has a quadratic term or a power, whose slopes grow without bound."
+            )
     return params

@@ -4,6 +4,8 @@ Saved files fix these formulas. They are those of `Contextual`, `Shaped`, `Limit
 `PartlyConvex`, for a batch of contexts.
 """
 
+import functools
+import itertools
 from typing import Any
 
 import numpy as np
@@ -14,6 +16,7 @@ from cnfjax.interop.export.ops import GraphOps
 from cnfjax.models.architectures.contextual import FARTHEST, LARGEST_LOG, Contextual
 from cnfjax.models.architectures.shaped import Shaped
 from cnfjax.models.cores.logsumexp import LogSumExp
+from cnfjax.models.cores.power import Power
 from cnfjax.models.cores.quadratic import Quadratic
 from cnfjax.models.cores.smooth import SmoothTerms
 from cnfjax.models.partly_convex import PartlyConvex
@@ -47,11 +50,15 @@ def family_of(architecture: Any, raw: Any, context: Node, columns: Any = None) -
         return _set_by_network(architecture, raw, context, columns)
     family = family_of(architecture.inner, raw, context, columns)
     axes = np.eye(architecture.element_shape(raw)[0])
-    if architecture.monotone is not None:
+
+    def reflected(family: Family) -> Family:
         signs = np.array(architecture.monotone)
         least, greatest = family.slope_range(axes)
         excess = (greatest * (signs < 0) - least * (signs > 0)).maximum(0)
-        family = family.add_slope(2 * signs * excess)
+        return family.add_slope(2 * signs * excess)
+
+    if architecture.monotone is not None:
+        family = family.in_each_base(reflected)
     if architecture.lipschitz is None:
         return family
     factor = architecture.lipschitz / family.quick_bound(axes).maximum(architecture.lipschitz)
@@ -83,18 +90,28 @@ def _set_by_network(architecture: Contextual, raw: Any, context: Node, columns: 
         blocks = np.split(heads[name], np.cumsum(architecture.sizes(core)[name])[:-1])
         return [_bounded_exp(hidden @ block.T) if len(block) else 1.0 for block in blocks]
 
-    parts = [part(None, core.slope[None], core.intercept)]
-    for term, gains, widths in zip(core.terms, factors("gains"), factors("widths"), strict=True):
-        planes = part(type(term), *term.planes())
-        if isinstance(term, Quadratic):
-            parts.append(planes)
-            continue
-        assert isinstance(term, SmoothTerms)
-        temperatures = term.temperatures * (1 / gains if isinstance(term, LogSumExp) else widths)
-        parts.append(planes._replace(weights=gains * term.weights, temperatures=temperatures))
+    def parts_of(core: Any, gains: Any, widths: Any) -> list[Part]:
+        parts = [part(None, core.slope[None], core.intercept)]
+        for term, gain, width in zip(core.terms, gains, widths, strict=False):
+            if isinstance(term, Power):
+                ones = itertools.repeat(1.0)
+                base = Family(parts_of(term.base, ones, ones), zero)
+                numbers = {"temperatures": term.temperature, "exponent": term.exponent}
+                parts.append(Part(Power, lifted, base=base, **numbers))
+                continue
+            made = part(type(term), *term.planes())
+            if isinstance(term, SmoothTerms):
+                factor = 1 / gain if isinstance(term, LogSumExp) else width
+                made = made._replace(
+                    weights=gain * term.weights, temperatures=factor * term.temperatures
+                )
+            parts.append(made)
+        return parts
+
+    zero = 0 * clipped.take(np.array([0]))
+    parts = parts_of(core, factors("gains"), factors("widths"))
     if architecture.strong_convexity:
         parts.append(Part(Quadratic, lambda rows: rows * architecture.strong_convexity**0.5))
-    zero = 0 * clipped.take(np.array([0]))
     return Family(parts, zero).add_slope(hidden @ (heads["slope"].T / dim**0.5))
 
 
@@ -109,7 +126,7 @@ def _within(limits: Limits, family: Family, dim: int) -> Family:
         cold = (p._replace(intercepts=0.0, temperatures=0 * p.weights) for p in family.parts)
         family = family._replace(parts=list(cold))
     if limits.box is not None:
-        family = _boxed(limits.box, family)
+        family = family.in_each_base(functools.partial(_boxed, limits.box))
         least_norm = np.asarray(limits.box.least_norm)
     if limits.metric is None:
         return family

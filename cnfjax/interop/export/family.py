@@ -8,6 +8,7 @@ import numpy as np
 from cnfjax.interop.export.graph import Node
 from cnfjax.interop.export.ops import GraphOps, total
 from cnfjax.models.cores.logsumexp import LogSumExp
+from cnfjax.models.cores.power import raised
 from cnfjax.models.cores.quadratic import Quadratic
 from cnfjax.models.cores.smooth_norm import SmoothNorm
 from cnfjax.models.lipschitz.slope_sets import SQUARINGS
@@ -24,6 +25,7 @@ class Part(NamedTuple):
     Attributes:
         linear: Takes rows of inputs to rows of the planes' heights, less their intercepts. Slopes
             for each context would take much more memory.
+        base, exponent: Those of a power, which has no planes of its own.
     """
 
     kind: type | None
@@ -31,8 +33,14 @@ class Part(NamedTuple):
     intercepts: Any = 0.0
     weights: Any = np.ones(1)
     temperatures: Any = None
+    base: "Family | None" = None
+    exponent: Any = None
 
     def value(self, row: Node) -> Node:
+        if self.base is not None:
+            return raised(
+                GraphOps(), self.base.value(row.reshape(-1)), self.temperatures, self.exponent
+            )
         h = self.linear(row).reshape(-1) + self.intercepts
         if self.kind is LogSumExp:
             return GraphOps().logsumexp(h, self.temperatures, self.weights)
@@ -64,10 +72,19 @@ class Family(NamedTuple):
         """Return `x -> scale * self(change(x))`."""
 
         def changed(part: Part) -> Part:
+            if part.base is not None:
+                base = part.base.precompose(change, scale)
+                return part._replace(base=base, temperatures=scale * part.temperatures)
             weights = scale * part.weights
             return part._replace(linear=lambda rows: part.linear(change(rows)), weights=weights)
 
         return self._replace(parts=list(map(changed, self.parts)))
+
+    def in_each_base(self, change: Callable[["Family"], "Family"]) -> "Family":
+        """Do what `cores.power.in_each_base` does."""
+        rest = change(self._replace(parts=[part for part in self.parts if part.base is None]))
+        powers = [part._replace(base=change(part.base)) for part in self.parts if part.base]
+        return self._replace(parts=rest.parts + powers)
 
     def add_slope(self, slope: Node) -> "Family":
         part = Part(None, lambda rows: rows @ slope.reshape(-1, 1))

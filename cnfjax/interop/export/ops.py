@@ -11,7 +11,7 @@ from cnfjax.models import partitions
 from cnfjax.models.ops import HullTable, Ops
 from cnfjax.models.partitions import Groups
 from cnfjax.models.stencil import Stencil, Tap
-from cnfjax.models.values import least_temperature
+from cnfjax.models.values import LEAST_BASE, least_temperature
 from cnfjax.spaces import Space
 
 
@@ -54,6 +54,10 @@ class GraphOps(Ops[Node]):
 
     def sum_squares(self, h: Node) -> Node:
         return total(h * h) / 2
+
+    def power(self, h: Node, temperature: Any, exponent: Any) -> Node:
+        t = _positive(temperature, h.graph.dtype)
+        return t * (exponent * (h / t).maximum(LEAST_BASE).apply("Log")).apply("Exp")
 
     def read(self, stencil: Stencil, h: Node) -> Node:
         def feature(taps: list[Tap]) -> Node:

@@ -14,6 +14,7 @@ from cnfjax.models.architectures.base import Architecture, Normal
 from cnfjax.models.architectures.smooth import Smooth
 from cnfjax.models.base import NEEDS_CONTEXT, Core
 from cnfjax.models.cores.logsumexp import LogSumExp
+from cnfjax.models.cores.power import Power
 from cnfjax.models.cores.quadratic import Quadratic
 from cnfjax.models.cores.smooth import SmoothTerms
 from cnfjax.models.cores.smooth_norm import SmoothNorm
@@ -26,6 +27,7 @@ from cnfjax.numerics import contract
 FARTHEST = 100.0
 # Nor does it scale a weight or a temperature by more than the exponential of this.
 LARGEST_LOG = 10
+_UNSCALED: Any = None, None
 
 
 @dataclass(frozen=True)
@@ -121,6 +123,10 @@ class Contextual(Architecture):
         own, *shifts = lax.split(raw["heads"]["shifts"], self.sizes(core)["shifts"])
 
         def extended(term: Any, shifts: Array) -> Core:
+            if isinstance(term, Power):
+                padding = AffineMap(lambda p: jnp.pad(p, ((0, 0), (0, shifts.shape[1]))))
+                slope = jnp.pad(term.temperature * shifts[0], (len(core.slope), 0))
+                return replace(term, base=term.base.precompose(padding).add_affine(slope))
             more = shifts.reshape(*term.intercepts.shape, -1)
             return replace(term, slopes=jnp.concatenate([term.slopes, more], -1))
 
@@ -155,7 +161,7 @@ class Contextual(Architecture):
         """How many numbers the context sets in each of a sum's terms."""
         scaled = SmoothTerms if self.tempered else SmoothNorm
         return {
-            "shifts": [1, *(term.intercepts.size for term in core.terms)],
+            "shifts": [1, *(1 if isinstance(t, Power) else t.intercepts.size for t in core.terms)],
             "gains": [len(term.weights) if isinstance(term, scaled) else 0 for term in core.terms],
             "widths": [int(self.tempered and isinstance(term, SmoothNorm)) for term in core.terms],
         }
@@ -182,18 +188,20 @@ def _scaled(term: Any, gains: Array | None, width: Array | None) -> Core:
 
 @dataclass(frozen=True)
 class _ScaledValues(Values):
-    """The values of `_scaled` terms, with factors for each row. A quadratic comes last."""
+    """The values of `_scaled` terms, with factors for each row. Quadratics and powers come last."""
 
     factors: Any = None
 
     def logsumexp(self, h: Array, temperatures: Array, weights: Array) -> Array:
-        gains = next(self.factors)[0]
+        gains = next(self.factors, _UNSCALED)[0]
         if gains is None:
             return super().logsumexp(h, temperatures, weights)
         terms = smooth_maxima(h, temperatures[:, None] / gains)
         return contract("g,gb->b", weights, gains * terms)[None]
 
     def smooth_norm(self, h: Array, temperatures: Array, weights: Array) -> Array:
-        gains, width = next(self.factors)
+        gains, width = next(self.factors, _UNSCALED)
+        if gains is None:
+            return super().smooth_norm(h, temperatures, weights)
         terms = smooth_norms(h, temperatures[:, None] * (1 if width is None else width))
         return contract("g,gb->b", weights, gains * terms)[None]

@@ -45,8 +45,9 @@ def init_smooth(
         planes: How many planes one more, large log-sum-exp has. Each of these counts may be 0.
         monotone: +1 for increasing, -1 for decreasing, 0 for free; one for all entries or each.
         lipschitz: A bound on `lipschitz_bound`. Like `monotone`, it holds for any leaves.
-        strong_convexity: Add a trainable quadratic whose eigenvalues are at least this, which may
-            be 0. The model starts near `|x|^2 / 2`, and has no Lipschitz constant.
+        strong_convexity: Add a trainable quadratic whose eigenvalues are at least this. The model
+            starts near `|x|^2 / 2`, and has no Lipschitz constant. With 0 it also has a trainable
+            power, and may be `monotone`, which leaves the quadratic out.
 
     Examples:
         >>> import jax
@@ -61,9 +62,10 @@ def init_smooth(
     hinges, norms, logsumexps, planes = (
         positive_integer(name, count, or_zero=True) for name, count in counts.items()
     )
-    mu = read_strong_convexity(
-        strong_convexity, lipschitz is not None or read_monotone(monotone, (dim,)).any()
-    )
+    is_monotone = read_monotone(monotone, (dim,)).any()
+    mu = _read_strong_convexity(strong_convexity, lipschitz, is_monotone)
+    has_power = mu == 0
+    mu = None if is_monotone else mu
     architecture: Any = Smooth(
         tuple(shape for shape in ((1, planes), (logsumexps, 8)) if all(shape)),
         tuple(shape for shape in ((hinges, 1), (norms, 4)) if all(shape)),
@@ -71,6 +73,7 @@ def init_smooth(
         column_hinges=True,
         strong_convexity=mu,
         accelerated=True,
+        power=has_power,
     )
     context = positive_integer("context", context, or_zero=True)
     if context:
@@ -82,10 +85,13 @@ def init_smooth(
     return Params(draw(architecture, key, dim), architecture=parameterisation)
 
 
-def read_strong_convexity(value: Any, has_bounded_slopes: Any) -> float | None:
-    if value is not None and has_bounded_slopes:
+def _read_strong_convexity(value: Any, lipschitz: Any, is_monotone: Any) -> float | None:
+    if value is None:
+        return None
+    mu = positive_number("strong_convexity", value, or_zero=True)
+    if lipschitz is not None or (mu and is_monotone):
         raise ValueError(
             "strong_convexity adds a quadratic, whose slopes have no bound. Leave out either it, "
-            "or lipschitz, monotone and any other bound on slopes."
+            "or lipschitz and monotone; only strong_convexity=0 goes with monotone."
         )
-    return None if value is None else positive_number("strong_convexity", value, or_zero=True)
+    return mu

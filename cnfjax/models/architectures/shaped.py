@@ -10,6 +10,7 @@ from jax import Array
 from cnfjax.arguments import positive_number, read_monotone
 from cnfjax.models.architectures.base import Parameterisation
 from cnfjax.models.base import Core
+from cnfjax.models.cores.power import in_each_base
 from cnfjax.models.lipschitz.bounds import quick_bound
 from cnfjax.models.retraction import flattened
 
@@ -40,17 +41,20 @@ class Shaped(Parameterisation):
 
     def _shaped(self, core: Core) -> Core:
         if self.monotone is not None:
-            least, greatest = core.slope_range()
-            signs = np.array(self.monotone, least.dtype)
-            margin = _MARGIN * float(jnp.finfo(least.dtype).eps) * (abs(least) + abs(greatest))
-            # A slope beyond zero is reflected. Clipped, it would get no gradient to come back by.
-            excess = jnp.maximum(jnp.where(signs > 0, -least, greatest), 0)
-            core = core.add_affine(signs * (2 * excess + margin))
+            core = in_each_base(self._reflected, core)
         if self.lipschitz is not None:
             bound = quick_bound(core)
             limit = self.lipschitz * (1 - _MARGIN * float(jnp.finfo(bound.dtype).eps))
             core = flattened(core, bound, limit, by_stretching=self.context_size > 0)
         return core
+
+    def _reflected(self, core: Core) -> Core:
+        least, greatest = core.slope_range()
+        signs = np.array(self.monotone, least.dtype)
+        margin = _MARGIN * float(jnp.finfo(least.dtype).eps) * (abs(least) + abs(greatest))
+        # A slope beyond zero is reflected. Clipped, it would get no gradient to come back by.
+        excess = jnp.maximum(jnp.where(signs > 0, -least, greatest), 0)
+        return core.add_affine(signs * (2 * excess + margin))
 
 
 def shaped(

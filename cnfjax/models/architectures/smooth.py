@@ -8,9 +8,11 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from cnfjax.models.affine_map import AffineMap
 from cnfjax.models.architectures.base import Architecture, Normal
 from cnfjax.models.base import Core
 from cnfjax.models.cores.logsumexp import LogSumExp
+from cnfjax.models.cores.power import Power
 from cnfjax.models.cores.quadratic import Quadratic
 from cnfjax.models.cores.smooth import SmoothTerms
 from cnfjax.models.cores.smooth_norm import SmoothNorm
@@ -19,6 +21,7 @@ from cnfjax.numerics import contract
 
 MAX_COLUMNS = 128
 _MAX_RANK = 64
+_MOST_EXCESS = 7
 
 
 class _Start(NamedTuple):
@@ -63,6 +66,7 @@ class Smooth(Architecture):
         column_hinges: Add hinges along each column, which make any separable function.
         column_maxima: Add log-sum-exps of the columns and their negatives, for worst cases.
         strong_convexity: Unless `None`, add `(mu |x|^2 + |L x|^2) / 2` with a trainable `L`.
+        power: Add a trainable power of a small network of this family.
         projected: The planes see the input through one shared matrix.
         accelerated: Start and scale the leaves for a short run with no ridge.
     """
@@ -75,6 +79,7 @@ class Smooth(Architecture):
     strong_convexity: float | None = None
     projected: bool = False
     accelerated: bool = False
+    power: bool = False
 
     @classmethod
     def of(cls, core: Core) -> "tuple[Smooth, Any] | None":
@@ -161,6 +166,9 @@ class Smooth(Architecture):
         if self.strong_convexity is not None:
             curvature = max(1 - self.strong_convexity, 0.01) if starts_round else 0.2 / dim**0.5
             raw["quadratic"] = curvature**0.5 * np.eye(dim)
+        if self.power:
+            raw["power"] = _BASE.init(normal, dim) | {"log_excess": np.zeros(())}
+            raw["power"]["log_weights"] = np.log([0.05 if starts_round else 0.3])
         return jax.tree.map_with_path(lambda path, leaf: leaf / self._rate(path, leaf), raw)
 
     def _rate(self, path: Any, leaf: Any) -> Any:
@@ -209,7 +217,7 @@ class Smooth(Architecture):
             parts.append(LogSumExp(slopes, part["intercepts"], temperatures, _weights(weights)))
         # Taking off each term's typical value lets its weight change without moving the mean.
         typical = sum(_typical_value(part) * part.weights.sum() for part in parts)
-        return Sum(slope, intercept - typical, (*parts, *self._quadratic(raw)))
+        return Sum(slope, intercept - typical, (*parts, *self._quadratic(raw), *self._power(raw)))
 
     def _quadratic(self, raw: Any) -> tuple[Quadratic, ...]:
         mu = self.strong_convexity
@@ -219,6 +227,17 @@ class Smooth(Architecture):
         if mu:
             factor = jnp.vstack([factor, Quadratic.of_curvature(mu, factor[0]).slopes])
         return (Quadratic(factor, jnp.zeros_like(factor[:, 0])),)
+
+    def _power(self, raw: Any) -> tuple[Power, ...]:
+        if not self.power:
+            return ()
+        part = raw["power"]
+        weight = _weights(part["log_weights"])[0]
+        base = _BASE.build(part).precompose(AffineMap(scale=weight))
+        return (Power(base, weight, _MOST_EXCESS * jax.nn.sigmoid(part["log_excess"] - 1.5)),)
+
+
+_BASE = Smooth(((1, 8),), ((4, 1),), full_norm=True)
 
 
 def _positive(logs: Array) -> Array:

@@ -94,14 +94,17 @@ def _as_sum(core: Core) -> Sum:
 
 
 def merged(core: Any) -> Sum:
-    """A sum of smooth terms, with those of one kind and size in one array."""
+    """A sum of smooth terms, with those of one kind and size in one array. Powers stay apart."""
     alike: dict[tuple[str, int], list[Core]] = {}
-    for term in core.terms:
-        size = jax.tree.leaves(term)[0].shape[1]
+    for index, term in enumerate(core.terms):
+        size = term.slopes.shape[1] if hasattr(term, "slopes") else index
         alike.setdefault((type(term).__name__, size), []).append(term)
     join = namespace(*jax.tree.leaves(core)).concatenate
-    terms = (jax.tree.map(lambda *arrays: join(arrays), *alike[key]) for key in sorted(alike))
-    return replace(core, terms=tuple(terms))
+
+    def joined(first: Array, *others: Array) -> Array:
+        return join([first, *others]) if others else first
+
+    return replace(core, terms=tuple(jax.tree.map(joined, *alike[key]) for key in sorted(alike)))
 
 
 def join_planes(planes: Sequence[tuple[Array, Array]]) -> tuple[Array, Array]:
