@@ -8,10 +8,11 @@ from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
-from jax import Array
+from jax import Array, lax
 
-from cnfjax.calculus.linear import newton_solve
-from cnfjax.calculus.newton import NewtonState, iterate
+from cnfjax.calculus.descent import descend, is_close, suits_descent, term_sizes
+from cnfjax.calculus.linear import newton_solve, normal_probes
+from cnfjax.calculus.newton import NewtonState, iterate, no_smoothing
 from cnfjax.calculus.passes import product
 from cnfjax.calculus.problem import ProblemBatch, dot
 from cnfjax.calculus.tolerances import accuracy, epsilon, resolution
@@ -36,6 +37,7 @@ class CheckedPoint(NamedTuple):
         estimate: The objective at `x`, with the dual plane in place of the core.
         bound: A lower bound on the objective in the whole box.
         multipliers: The derivatives of the optimal value as the constraints and the point shift.
+        is_smooth: Whether `descend` found it, so that no kink was smoothed.
     """
 
     x: Array
@@ -53,9 +55,43 @@ class CheckedPoint(NamedTuple):
     steps: Array
     is_right: Array
     is_unbounded: Array
+    is_smooth: Array
 
 
 def solve_and_check(problem: ProblemBatch, is_warm: bool) -> CheckedPoint:
+    if not suits_descent(problem):
+        return _by_newton(problem, is_warm)
+    found = _by_descent(problem)
+    return lax.cond(found.is_right.all(), lambda: found, lambda: _by_newton(problem, is_warm))
+
+
+def _by_descent(problem: ProblemBatch) -> CheckedPoint:
+    """The tangent plane serves as the dual one."""
+    x, (value, gradient), _, steps, _ = descend(problem)
+    total, slopes = term_sizes(problem, x)
+    descent = problem.greatest_descent(x, gradient, resolution(x) * slopes)
+    is_right = is_close(problem, x, gradient) & problem.function.is_smooth(x)
+    return CheckedPoint(
+        x=x,
+        centre=x,
+        sides=jnp.zeros_like(x, int),
+        row_sides=None,
+        row_duals=None,
+        temperatures=no_smoothing(problem, x).temperatures,
+        estimate=value - descent,
+        bound=value - descent - resolution(x) * total,
+        multipliers=-problem.pull(x),
+        total=total,
+        size=total,
+        slopes=slopes,
+        steps=steps,
+        is_right=is_right,
+        is_unbounded=jnp.zeros_like(is_right),
+        is_smooth=is_right,
+    )
+
+
+def _by_newton(problem: ProblemBatch, is_warm: bool) -> CheckedPoint:
     state = iterate(problem, is_warm)
     here = state.here
     scales = state.scales
@@ -104,6 +140,7 @@ def solve_and_check(problem: ProblemBatch, is_warm: bool) -> CheckedPoint:
         steps=state.steps,
         is_right=state.is_solved & is_resolved & (gap <= _GAP * resolution(x) * scales.size),
         is_unbounded=state.is_unbounded,
+        is_smooth=jnp.zeros_like(state.is_solved),
     )
 
 
@@ -119,7 +156,7 @@ def _errors(problem: ProblemBatch, state: NewtonState, gaps: list[Array]) -> Arr
     rng = np.random.default_rng(0)
     changes = []
     for units, gap, t in zip(here.stages, gaps, smoothing.temperatures, strict=True):
-        probes = rng.standard_normal((*units.slopes.shape[:2], _PROBES, 1)).astype(t.dtype)
+        probes = normal_probes(rng, (*units.slopes.shape[:2], _PROBES, 1), t.dtype)
         error = abs(gap) + epsilon(t) / resolution(t) * t
         changes.append(units.curvature(probes * error[:, None, None], jnp.zeros_like(t)))
     sides = problem.gradient_changes(here, changes, _PROBES)

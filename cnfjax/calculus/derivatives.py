@@ -18,7 +18,8 @@ import numpy as np
 from jax import Array, lax
 
 from cnfjax.calculus.certificate import CheckedPoint
-from cnfjax.calculus.linear import MAX_DENSE, conjugate_gradients
+from cnfjax.calculus.descent import smooth_derivatives, suits_descent
+from cnfjax.calculus.linear import MAX_DENSE, conjugate_gradients, normal_probes
 from cnfjax.calculus.passes import product
 from cnfjax.calculus.problem import ProblemBatch, dot
 from cnfjax.calculus.tolerances import resolution, tiny
@@ -40,7 +41,15 @@ def with_derivatives(
 
 @with_derivatives.defjvp
 def _jvp(primals: tuple[Any, ...], tangents: tuple[Any, ...]) -> Any:
-    implicit = partial(_implicit, found=primals[1], is_finite=primals[2])
+    found = primals[1]
+    general = partial(_implicit, found=found, is_finite=primals[2])
+
+    def implicit(problem: ProblemBatch) -> tuple[Array, Array]:
+        if not suits_descent(problem):
+            return general(problem)
+        smooth = partial(smooth_derivatives, x=found.x)
+        return lax.cond(found.is_smooth.all(), smooth, general, problem)
+
     return with_derivatives(*primals), jax.jvp(implicit, primals[:1], tangents[:1])[1]
 
 
@@ -70,8 +79,8 @@ def _implicit(problem: ProblemBatch, found: CheckedPoint, is_finite: Array) -> t
     ridge = eps * slopes * (slopes / bend) + tiny(size)
 
     # A slight kink keeps more of its curvature, so that it too outweighs what is smooth.
-    probes = np.random.default_rng(0).standard_normal((len(start), 4, 1)) / len(start) ** 0.5
-    probes = probes.astype(start.dtype) * jnp.where(slopes > 0, bend / slopes, 0)[:, None]
+    probes = normal_probes(np.random.default_rng(0), (len(start), 4, 1), start.dtype)
+    probes = probes / len(start) ** 0.5 * jnp.where(slopes > 0, bend / slopes, 0)[:, None]
     kinks = lax.stop_gradient(problem.function).curvatures(centre, temperatures, probes)
     halves = np.repeat(np.array([[1, 0.5]], start.dtype), size.size // 2, axis=1)
     least = resolution(size) * size / (eps**0.4 * bend)

@@ -1,9 +1,11 @@
 """Newton's equations. Right-hand sides are shaped (d, sides, problems)."""
 
+import math
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
 from jax.scipy.linalg import cho_solve
 
@@ -17,6 +19,7 @@ MAX_DENSE = 128
 _MAX_ITERATIONS = 1000
 # A step that will be corrected again needs only this relative residual.
 _ROUGH = 1e-2
+_MOST_PROBES = 65_521  # a prime, which shares no period with a grid
 
 
 def newton_solve(
@@ -65,6 +68,11 @@ def newton_solve(
         enough=flatness(ridge) * scales.slopes[:, None] / 2,
     )
     return steps, ridge[:, None] * steps + residuals
+
+
+def normal_probes(rng: np.random.Generator, shape: tuple[int, ...], dtype: Any) -> Array:
+    """Return fixed random numbers. Many repeat, since each is a constant of the compiled code."""
+    return jnp.resize(rng.standard_normal(min(math.prod(shape), _MOST_PROBES)).astype(dtype), shape)
 
 
 class _Conjugates(NamedTuple):

@@ -137,19 +137,23 @@ def _step(problem: ProblemBatch, state: NewtonState, is_warm: bool) -> NewtonSta
     return NewtonState(here, scales, *rest)
 
 
+def no_smoothing(problem: ProblemBatch, x: Array) -> Smoothing:
+    weights = problem.function.typical_slopes(jnp.zeros_like(x[:, :1]))[1]
+    temperatures = [jnp.full((len(w), x.shape[1]), tiny(x), x.dtype) for w in weights]
+    forces = jnp.zeros_like(heights_of(problem.matrix, x))
+    penalty = (BoxPenalty if problem.matrix is None else RowPenalty)(forces, forces + 1)
+    return Smoothing(temperatures, penalty)
+
+
 def _first_state(problem: ProblemBatch) -> NewtonState:
     """Start with no smoothing and no direction, so that the first step only measures the start."""
     x = problem.query.clip(problem.query.start)
     zeros = jnp.zeros_like(x)
     zero = zeros[:1]
     no = zero > 0
-    weights = problem.function.typical_slopes(zeros[:, :1])[1]
-    temperatures = [zero.repeat(len(w), 0) + tiny(x) for w in weights]
-    forces = jnp.zeros_like(heights_of(problem.matrix, x))
-    penalty = (BoxPenalty if problem.matrix is None else RowPenalty)(forces, forces + 1)
-    smoothing = Smoothing(temperatures, penalty)
+    smoothing = no_smoothing(problem, x)
     here = jax.eval_shape(lambda: problem.evaluate(x, smoothing))
-    scales = jax.eval_shape(lambda here: Scales.at(problem, here, penalty, zero), here)
+    scales = jax.eval_shape(lambda here: Scales.at(problem, here, smoothing.penalty, zero), here)
     here, scales = jax.tree.map(jnp.zeros_like, (here, scales))
     return NewtonState(
         here=here._replace(x=x),

@@ -17,7 +17,6 @@ from cnfjax.calculus.units import (
     PowerUnits,
     SmoothUnits,
     SquareUnits,
-    along_runs,
     inner,
     weighted_sums,
 )
@@ -25,6 +24,7 @@ from cnfjax.models import Core, partitions
 from cnfjax.models.ops import HullTable, Ops
 from cnfjax.models.partitions import Groups
 from cnfjax.models.stencil import Stencil
+from cnfjax.models.values import along_runs
 from cnfjax.numerics import contract
 from cnfjax.spaces import Space
 
@@ -169,6 +169,18 @@ class CoreFunction(NamedTuple):
     def exact(self, x: Array) -> Array:
         inputs = x if self.basis is None else contract("rd,db->rb", self.basis, x)
         return self.core.evaluate(inputs.T)[None]
+
+    def is_smooth(self, x: Array) -> Array:
+        """Whether every maximum and norm has a temperature of its own."""
+        found = [jnp.array(True)]
+
+        def rule(stage: StageRuns) -> Array:
+            is_square = jnp.array(stage.kind is SquareUnits)
+            found.append(is_square if stage.own is None else (stage.own > 0).all())
+            return stage.runs[:, 0]
+
+        self.run(rule, x, constants=False)
+        return jnp.stack(found).all()
 
     def smoothed(
         self, x: Array, temperatures: Sequence[Array], stiffness: Sequence[Array] | None = None

@@ -160,6 +160,10 @@ class ProblemBatch(eqx.Module):
     def sizes(self, stages: list[SmoothUnits], x: Array) -> tuple[Array, Array, list[Array]]:
         """Extend `CoreFunction.sizes` to the whole objective."""
         total, slopes, unit_sizes = self.function.sizes(stages, x)
+        return *self.with_own_sizes(total, slopes, x), unit_sizes
+
+    def with_own_sizes(self, total: Array, slopes: Array, x: Array) -> tuple[Array, Array]:
+        """Add the terms that are not the model's."""
         if self.query.cost is not None:
             total += dot(abs(self.query.cost), abs(x))
             slopes += abs(self.query.cost)
@@ -167,7 +171,7 @@ class ProblemBatch(eqx.Module):
             pull = self.curvatures() * abs(x - self.query.point)
             total += dot(pull, abs(x) + abs(x - self.query.point))
             slopes += pull
-        return total, slopes, unit_sizes
+        return total, slopes
 
     def ranges(self, slopes: Array) -> Array:
         """Return the length that the query gives each entry, for a model of these typical slopes.

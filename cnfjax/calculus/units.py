@@ -7,7 +7,6 @@ functions", Math. Program. 103 (2005), https://doi.org/10.1007/s10107-004-0552-5
 """
 
 import abc
-import functools
 from typing import Any, Self
 
 import equinox as eqx
@@ -16,20 +15,13 @@ from jax import Array, lax
 from jax.scipy.special import xlogy
 
 from cnfjax.calculus.tolerances import resolution, tiny
-from cnfjax.models.values import LEAST_BASE
+from cnfjax.models.values import LEAST_BASE, along_runs
 from cnfjax.numerics import contract
 
 # A plane this many temperatures below the highest has no share in a smooth maximum.
 _HIDDEN = 40.0
 # A norm of fewer temperatures than this is at its kink.
 _NEAR = 30.0
-
-
-def along_runs(runs: Array, add: bool = True) -> Array:
-    """Sum each run, or take its maximum. A few elementwise steps fuse; a reduction does not."""
-    if runs.shape[1] > 4:
-        return runs.sum(1) if add else runs.max(1)
-    return functools.reduce(jnp.add if add else jnp.maximum, jnp.unstack(runs, axis=1))
 
 
 def inner(weights: Array, runs: Array) -> Array:

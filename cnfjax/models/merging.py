@@ -18,7 +18,7 @@ from cnfjax.models.cores.composed import gathered, has_compositions
 from cnfjax.models.cores.max_affine import MaxAffine
 from cnfjax.models.cores.maximum import Maximum
 from cnfjax.models.cores.quadratic import Quadratic
-from cnfjax.models.cores.sum import Sum, join_planes
+from cnfjax.models.cores.sum import Sum, join_planes, merged
 from cnfjax.models.domain import intersection
 from cnfjax.models.frame import Frame, add
 from cnfjax.models.functional import Functional
@@ -68,7 +68,7 @@ def plus(model: Model, other: Any) -> Model:
     first, second = sorted(cores, key=_is_affine)
     if not _is_affine(second):
         total = Sum.of(cores)
-        return _joined(frame, replace(total, terms=gathered(total.terms)))
+        return _joined(frame, merged(replace(total, terms=gathered(total.terms))))
     slope, intercept = (array[0] for array in second.planes())
     if frame.origin is None:
         return _joined(frame, first.add_affine(slope, intercept))

@@ -97,6 +97,10 @@ class Ops(abc.ABC, Generic[T]):
     def from_coordinates(self, space: Space, h: T) -> T:
         """The entries of the element with the coordinates `h`."""
 
+    def integral(self, stencil: Stencil, lower: Callable[..., T], weights: Any, h: T) -> T:
+        """The weighted sum, over the cells of the field `h`, of `lower(ops, features)`."""
+        return self.sum_of_copies(lower, weights, self.read(stencil, h))
+
     def tail_means(self, h: T, size: int, counts: tuple[int, ...], dtype: Any) -> T:
         """For each count, the mean of so many of the largest of `h`, which has this `size`.
 

@@ -120,6 +120,8 @@ class Stencil(eqx.Module):
 
     def read(self, fields: Any, absolute: bool = False) -> Any:
         """Return the features; or with `absolute`, the sums of the sizes of their terms."""
+        if self.window:
+            return self._windows(fields)
 
         def term(tap: Tap) -> Any:
             factors = np.asarray(abs(tap.factors) if absolute else tap.factors, fields.dtype)
@@ -131,6 +133,22 @@ class Stencil(eqx.Module):
         features = [functools.reduce(lambda a, b: a + b, map(term, taps)) for taps in self.features]
         stacked = namespace(fields).stack(features)
         return stacked.reshape(self.size * math.prod(self.cells), *fields.shape[1:])
+
+    def _windows(self, fields: Any) -> Any:
+        """One axis at a time, which takes the sum of the lengths in slices, and not the product."""
+        xp = namespace(fields)
+        count = len(self.reach)
+        grids = xp.moveaxis(
+            fields.reshape(*self.points, self.channels, *fields.shape[1:]), count, 0
+        )
+        for axis in reversed(range(count)):
+            # The offsets along the later axes are in front already.
+            before = (slice(None),) * count
+            cells = self.cells[axis]
+            grids = xp.stack(
+                [grids[(*before, slice(o, o + cells))] for o in range(self.reach[axis])]
+            )
+        return grids.reshape(self.size * math.prod(self.cells), *fields.shape[1:])
 
     def entries(self, tap: Tap) -> tuple[np.ndarray, Floats]:
         """Return the entry that a tap reads in each channel and cell, and its factor."""

@@ -1,5 +1,6 @@
 """The operations on arrays shaped (units, batch): a core's values, and its rates far out."""
 
+import functools
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
@@ -152,7 +153,7 @@ def smooth_maxima(h: Array, temperatures: Array) -> Array:
 
 def smooth_norms(h: Array, temperatures: Array) -> Array:
     """Return `sqrt(|h|^2 + t^2) - t` for each run of rows."""
-    squares = (_runs(h, temperatures) ** 2).sum(1)
+    squares = along_runs(_runs(h, temperatures) ** 2)
     t = _positive(temperatures)
     # This form does not cancel where the term is nearly a quadratic.
     return squares / (namespace(h).sqrt(squares + t**2) + t)
@@ -172,6 +173,14 @@ def _bounded_exp(exponents: Array) -> Array:
 # It is its own derivative even where it is clipped.
 _bounded_exp_and_slope = jax.custom_jvp(_bounded_exp)
 _bounded_exp_and_slope.defjvps(lambda tangents, value, _: value * tangents)
+
+
+def along_runs(runs: Array, add: bool = True) -> Array:
+    """Sum each run, or take its maximum. A few elementwise steps fuse; a reduction does not."""
+    if runs.shape[1] > 4:
+        return runs.sum(1) if add else runs.max(1)
+    xp = namespace(runs)
+    return functools.reduce(xp.add if add else xp.maximum, list(runs.swapaxes(0, 1)))
 
 
 def _runs(h: Array, weights: Array) -> Array:

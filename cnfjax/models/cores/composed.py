@@ -109,6 +109,15 @@ def gathered(terms: Sequence[Core]) -> tuple[Core, ...]:
     return tuple(kept)
 
 
+def folded(core: Core) -> Core:
+    """Multiply out each composition with one image, which saves a product for every input."""
+
+    def fold(node: Any) -> Any:
+        return node.unfolded() if is_composed(node) and len(node.weights) == 1 else node
+
+    return jax.tree.map(fold, core, is_leaf=is_composed)
+
+
 def _have_one_model(a: Core, b: Core) -> bool:
     if not (isinstance(a, Composed) and isinstance(b, Composed)):
         return False

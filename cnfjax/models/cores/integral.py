@@ -10,6 +10,7 @@ from jax import Array
 
 from cnfjax.models.affine_map import AffineMap
 from cnfjax.models.base import Core
+from cnfjax.models.cores.composed import folded
 from cnfjax.models.cores.sum import Sum
 from cnfjax.models.frame import add
 from cnfjax.models.lipschitz.bounds import quick_bound
@@ -46,9 +47,9 @@ class Integral(Core):
     def lower(self, ops: Ops[T], x: T) -> T:
         if not isinstance(self.space, Euclidean):
             x = ops.from_coordinates(self.space, x)
-        features = ops.read(self.stencil, ops.affine(self.slopes, self.shift, x))
+        field = ops.affine(self.slopes, self.shift, x)
         weights = self.stencil.weights.ravel().astype(self.planes()[0].dtype)
-        return ops.sum_of_copies(self.density.lower, weights, features)
+        return ops.integral(self.stencil, folded(self.density).lower, weights, field)
 
     def planes(self) -> tuple[Array, Array]:
         """One plane that reads every entry stands in for them, since they are too many to list."""

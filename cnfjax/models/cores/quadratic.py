@@ -1,6 +1,7 @@
 """A convex quadratic: the one kind of core that is not Lipschitz."""
 
 import math
+from collections.abc import Hashable
 from typing import Any, Self
 
 import jax.numpy as jnp
@@ -33,6 +34,10 @@ class Quadratic(Term):
     @property
     def width(self) -> int:
         return len(self.slopes)
+
+    @property
+    def batch(self) -> Hashable:
+        return type(self)
 
     def lower(self, ops: Ops[T], x: T) -> T:
         return ops.sum_squares(ops.affine(self.slopes, self.intercepts, x))

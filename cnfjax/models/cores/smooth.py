@@ -1,5 +1,6 @@
 """What the smooth terms share: many to an array, each a function of a few planes."""
 
+from collections.abc import Hashable
 from typing import Self
 
 import equinox as eqx
@@ -34,6 +35,10 @@ class SmoothTerms(Term):
     @property
     def width(self) -> int:
         return self.intercepts.size
+
+    @property
+    def batch(self) -> Hashable:
+        return type(self), self.slopes.shape[1]
 
     def planes(self) -> tuple[Array, Array]:
         return self.slopes.reshape(-1, self.slopes.shape[2]), self.intercepts.ravel()

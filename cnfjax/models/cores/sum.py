@@ -1,7 +1,7 @@
 """An affine function plus other cores: what `fit` makes by default."""
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from typing import Any, Self
 
 import jax
@@ -81,6 +81,11 @@ class Sum(Core):
 class Term(Core):
     """A core with no affine part of its own, which it gets by joining a `Sum`."""
 
+    @property
+    def batch(self) -> Hashable:
+        """Terms that agree in this, unless it is `None`, add up when their arrays are joined."""
+        return None
+
     def add_affine(self, slope: Array | None, constant: Any = 0.0) -> Sum:
         return _as_sum(self).add_affine(slope, constant)
 
@@ -94,17 +99,17 @@ def _as_sum(core: Core) -> Sum:
 
 
 def merged(core: Any) -> Sum:
-    """A sum of smooth terms, with those of one kind and size in one array. Powers stay apart."""
-    alike: dict[tuple[str, int], list[Core]] = {}
+    """The sum, with its smooth terms of one kind and size in one array."""
+    alike: dict[Any, list[Core]] = {}
     for index, term in enumerate(core.terms):
-        size = term.slopes.shape[1] if hasattr(term, "slopes") else index
-        alike.setdefault((type(term).__name__, size), []).append(term)
-    join = namespace(*jax.tree.leaves(core)).concatenate
+        batch = term.batch if isinstance(term, Term) else None
+        alike.setdefault(batch or index, []).append(term)
 
-    def joined(first: Array, *others: Array) -> Array:
-        return join([first, *others]) if others else first
+    def joined(terms: list[Core]) -> Core:
+        join = namespace(*jax.tree.leaves(terms)).concatenate
+        return jax.tree.map(lambda *arrays: join(arrays), *terms) if terms[1:] else terms[0]
 
-    return replace(core, terms=tuple(jax.tree.map(joined, *alike[key]) for key in sorted(alike)))
+    return replace(core, terms=tuple(map(joined, alike.values())))
 
 
 def join_planes(planes: Sequence[tuple[Array, Array]]) -> tuple[Array, Array]:
