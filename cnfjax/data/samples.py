@@ -198,7 +198,7 @@ class Samples:
         )
         return in_float64(Functional.of(frame, core))
 
-    def residuals(self, model: Functional, kernel: HostKernel) -> Floats:
+    def residuals(self, model: Model, kernel: HostKernel) -> Floats:
         """`values` less those of the model, which is evaluated as a user would."""
         contexts = self.context and self.context.nearest
         predicted = values_at(model, kernel, self.elements, self.x.remainders, contexts)

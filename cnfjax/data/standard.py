@@ -55,21 +55,31 @@ class Standard(NamedTuple):
         )
 
 
+def has_too_many_axes(samples: Samples, shape: Shape) -> bool:
+    """A box needs all of them."""
+    axes = min(samples.whitening.rank + shape.bounded.sum(), samples.points.shape[1])
+    return bool(shape.bounded.any() and axes > _MAX_AXES)
+
+
+def warn_if_axes_are_left_out(samples: Samples) -> None:
+    variances = np.square(samples.whitening.standard.scales)
+    if variances[_MAX_AXES:].sum() > 0.01 * variances.sum():
+        warn(
+            f"The model sees only the first {_MAX_AXES} principal axes of x, which leave out "
+            f"{variances[_MAX_AXES:].sum() / variances.sum():.0%} of its variance."
+        )
+
+
 def standardise(samples: Samples, shape: Shape) -> Standard:
     """With a box, the coordinates include the directions across the hull that it needs."""
     count, dim = samples.points.shape
     whitening = samples.whitening
     variances = np.square(whitening.standard.scales)
     is_boxed = shape.bounded.any()
-    if is_boxed and min(whitening.rank + shape.bounded.sum(), dim) > _MAX_AXES:
+    if has_too_many_axes(samples, shape):
         raise ValueError(
             f"x has {dim:,} columns, and with monotone or slope_bounds `fit` takes {_MAX_AXES}. "
             "Pass fewer columns, or call `reconstruct`."
-        )
-    if variances[_MAX_AXES:].sum() > 0.01 * variances.sum():
-        warn(
-            f"The model sees only the first {_MAX_AXES} principal axes of x, which leave out "
-            f"{variances[_MAX_AXES:].sum() / variances.sum():.0%} of its variance."
         )
     if len(variances):
         encoder = whitening.to_user.T @ whitening.standard.matrix[:, :_MAX_AXES]

@@ -14,7 +14,7 @@ from cnfjax.data.samples import Samples
 from cnfjax.data.standard import Standard
 from cnfjax.data.table import Table
 from cnfjax.fitting.fit.limits import into_box
-from cnfjax.models import AffineMap, Core, Functional, Params, lipschitz_bound
+from cnfjax.models import AffineMap, Core, Functional, Model, Params, lipschitz_bound
 from cnfjax.models.cores.quadratic import Quadratic
 from cnfjax.models.partly_convex import PartlyConvex
 from cnfjax.models.retraction import Limits, flattened
@@ -82,13 +82,18 @@ def zero_at_mean(model: Functional, table: Table) -> Functional:
     return dataclasses.replace(model, offset=np.asarray(model.offset) - model(mean))
 
 
-def gradient_errors(model: Functional, samples: Samples) -> Floats:
+def gradient_errors(model: Model, samples: Samples) -> Floats:
     """For each sample, the errors of the model's partial derivatives."""
-    centred = dataclasses.replace(model, origin=0 * np.asarray(model.origin))
+    centred = model
+    steps = samples.elements
+    if isinstance(model, Functional) and model.origin is not None:
+        # The origin comes off in float64.
+        centred = dataclasses.replace(model, origin=0 * np.asarray(model.origin))
+        steps = samples.x.minus(np.ravel(model.origin))
     frame = model.context_frame
 
     def gradients(rows: Indices) -> Array:
-        x = samples.centred[rows].reshape(-1, *model.element_shape)
+        x = steps[rows].reshape(-1, *model.element_shape)
         context = None
         if samples.context and frame:
             context = samples.context.nearest[rows].reshape(-1, *frame.element_shape)

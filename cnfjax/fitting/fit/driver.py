@@ -1,5 +1,6 @@
 """The driver that trains convex networks."""
 
+import dataclasses
 import functools
 from collections.abc import Callable
 from typing import Any, Literal, NamedTuple
@@ -21,7 +22,7 @@ from cnfjax.data.diagnostics import (
 from cnfjax.data.numbers import read_numbers
 from cnfjax.data.reading import Given, read_given
 from cnfjax.data.samples import distinct_rows
-from cnfjax.data.standard import Standard, standardise
+from cnfjax.data.standard import Standard, has_too_many_axes, standardise, warn_if_axes_are_left_out
 from cnfjax.data.subspace import restrict_to_subspace
 from cnfjax.data.table import Table
 from cnfjax.fitting.fit.budget import Budget
@@ -32,6 +33,7 @@ from cnfjax.fitting.fit.coordinates import (
     zero_at_mean,
 )
 from cnfjax.fitting.fit.folds import Shuffle
+from cnfjax.fitting.fit.local.selection import Search
 from cnfjax.fitting.fit.objective import Loss, objective_of
 from cnfjax.fitting.fit.report import FitReport
 from cnfjax.fitting.fit.selection import Growth, Trained, Trainer, average
@@ -48,7 +50,7 @@ from cnfjax.fitting.fit.starts import (
 from cnfjax.fitting.fit.summary import report_of
 from cnfjax.kernel.host import HostKernel
 from cnfjax.labels import in_column_order
-from cnfjax.models import Functional, Model, init
+from cnfjax.models import Functional, Model, init, lipschitz_bound
 from cnfjax.models.base import require_model
 from cnfjax.models.composition import without_domain
 from cnfjax.models.ranges import replace
@@ -56,7 +58,7 @@ from cnfjax.models.shape import Shape, SlopeBounds, read_shape
 from cnfjax.notices import brief
 from cnfjax.precision import in_float64
 from cnfjax.progress import tracker
-from cnfjax.spaces import Space
+from cnfjax.spaces import L2, Euclidean, Sobolev, Space
 
 _STRICT = functools.partial(init, widths=(48, 48), planes=128, skips=False)
 _MAX_QUADRATIC_SIZE = 4096
@@ -81,6 +83,7 @@ def fit(
     strong_convexity: float | None = None,
     concave: bool = False,
     homogeneous: bool = False,
+    local: bool | None = None,
     strict: bool = False,
     architecture: Architecture | None = None,
     start: Model | None = None,
@@ -90,7 +93,7 @@ def fit(
     batch_size: int | None = None,
     mesh: Mesh | None = None,
     progress: bool = True,
-) -> tuple[Functional, FitReport]:
+) -> tuple[Model, FitReport]:
     """Train a convex function on samples, exact or noisy, in any dimension.
 
     By default it tries several smooth architectures on held-out rows, and averages up to eight
@@ -119,6 +122,9 @@ def fit(
             `monotone`. Otherwise the model is globally Lipschitz.
         concave: Fit a concave function.
         homogeneous: Give it `f(t x) = t f(x)` for `t >= 0`.
+        local: Whether to fit the `integral` of a density over the grid of `space`. By default, in
+            `L2` and `Sobolev`, such models compete with the others. They train by second-order
+            steps, and so without `optimizer`, `batch_size` and `mesh`.
         strict: Train one piecewise-linear network, with no smooth terms and no skips.
         architecture: Train one network from `architecture(key, dim)`, which gives raw parameters
             for scaled data, as `functools.partial(init, widths=(64, 64))` does.
@@ -169,29 +175,49 @@ def fit(
         homogeneous=homogeneous,
         strong_convexity=strong_convexity,
     )
-    table, shape, standard = _standardised(given, shape, alpha, start)
+    has_own_network = strict or architecture is not None or start is not None or alpha is not None
+    local = _read_local(local, given, has_own_network, y is not None)
+    table, shape, standard, local = _standardised(given, shape, alpha, start, local)
     trainer, by_context = _trainer(
         table, shape, standard, settings, _generator(key), mesh, progress
     )
-    trained = _train(trainer, table, shape, _STRICT if strict else architecture, start, settings)
-    held_out = _held_out_square(trainer, trained, by_context)
+    trained = found = None
+    if not local:
+        architecture = _STRICT if strict else architecture
+        trained = _train(trainer, table, shape, architecture, start, settings)
+    if local or (local is None and trainer.shuffle.holds_out and not trainer.interrupted):
+        found = Search(trainer, table, settings.gradient_weight, settings.steps).best(trained)
 
-    if given.context is None:
-        core = average(trained.networks, trained.shares)
-        model, bound = in_user_coordinates(core, table.summary, standard, shape)
+    if found is not None:
+        trained = found.trained
+        model = found.model(table, given.context, y is None and not homogeneous)
+        bound = table.summary.stated.max_norm if given.context else float(lipschitz_bound(model))
+        by_context = None
+    elif trained is not None:
+        warn_if_axes_are_left_out(table.summary)
+        warn_if_independent(table.summary)
+        model, bound = _global_model(trainer, trained, table, shape, given)
     else:
-        networks = trained.networks, trained.shares, trainer.objective.columns
-        model = partly_convex_model(*networks, given.context, table.summary, standard, shape)
-        bound = shape.max_norm
+        raise ValueError(
+            "No density of this grid and these channels is sure to keep the stated bounds on the "
+            "slopes, or reads few enough numbers. Pass local=False."
+        )
+    held_out = _held_out_square(trainer, trained, by_context)
     report_on = functools.partial(report_of, trainer, table, trained, model, bound, held_out)
     if y is None:
-        if given.context is None:
+        if given.context is None and found is None:
             warn_if_gradients_fall(table.summary, standard)
-        errors = (gradient_errors(model, block) for block in table.blocks())
-        report = report_on(errors)
-        model = model if homogeneous else zero_at_mean(model, table)
+        report = report_on(gradient_errors(model, block) for block in table.blocks())
+        if isinstance(model, Functional) and not homogeneous:
+            model = zero_at_mean(model, table)
     else:
         report = _checked_on_values(model, trainer, table, shape, report_on)
+    if found is not None:
+        parts: Any = {
+            "order": found.candidate.order,
+            "has_global_part": len(found.candidate.parts) > 1,
+        }
+        return model, dataclasses.replace(report, **parts)
     return replace(model, domain=domain), report
 
 
@@ -236,10 +262,26 @@ def _read(x: Any, y: Any, gradients: Any, weights: Any, space: Any, context: Any
     return read_given(x, y, gradients, weights, space, context)
 
 
+def _read_local(local: Any, given: Given, has_own_network: bool, has_values: bool) -> bool | None:
+    """Return `None` if both kinds are to compete."""
+    if not (local is None or isinstance(local, bool | np.bool_)):
+        raise ValueError(f"local must be True, False or None, not {brief(local)}.")
+    is_grid = isinstance(given.space, L2 | Sobolev)
+    if local and has_own_network:
+        raise ValueError(
+            "local=True chooses the network: pass no strict, architecture, start or alpha."
+        )
+    if local and not (is_grid or (isinstance(given.space, Euclidean) and given.x.nearest.ndim > 1)):
+        raise ValueError(f"local=True needs a grid, as in space=L2(grid), not {given.space!r}.")
+    # With a context, an integral cannot be made zero at the mean of x.
+    may_compete = is_grid and not has_own_network and (has_values or given.context is None)
+    return None if local is None and may_compete else bool(local)
+
+
 def _standardised(
-    given: Given, shape: Shape, alpha: float | None, start: Model | None
-) -> tuple[Table, Shape, Standard]:
-    """Find the samples' subspace, and the coordinates in which to train."""
+    given: Given, shape: Shape, alpha: float | None, start: Model | None, local: bool | None
+) -> tuple[Table, Shape, Standard, bool | None]:
+    """Find the samples' subspace, the coordinates in which to train, and if it must be local."""
     size = given.x.nearest[0].size
     if shape.strong_convexity and size > _MAX_QUADRATIC_SIZE:
         raise ValueError(
@@ -253,10 +295,14 @@ def _standardised(
     if start is not None and given.context is not None:
         samples, standard = in_coordinates_of(start, table.summary)
     else:
+        if local is None and has_too_many_axes(table.summary, shape):
+            local = True
+        if local:  # its density has a box of its own
+            free = Shape.ball(size, None)
+            shape = dataclasses.replace(shape, low=free.low, high=free.high)
         samples, shape = restrict_to_subspace(table.summary, shape, alpha)
         standard = standardise(samples, shape)
-    warn_if_independent(samples)
-    return table._replace(summary=samples), shape, standard
+    return table._replace(summary=samples), shape, standard, local
 
 
 def _trainer(
@@ -325,6 +371,17 @@ def _train(
     return trainer.best_of(lambda: checked(params, shape))
 
 
+def _global_model(
+    trainer: Trainer, trained: Trained, table: Table, shape: Shape, given: Given
+) -> tuple[Model, float]:
+    """Return the model and its Lipschitz bound."""
+    units = table.summary, trainer.standard, shape
+    if given.context is None:
+        return in_user_coordinates(average(trained.networks, trained.shares), *units)
+    networks = trained.networks, trained.shares, trainer.objective.columns
+    return partly_convex_model(*networks, given.context, *units), shape.max_norm
+
+
 def _held_out_square(trainer: Trainer, trained: Trained, by_context: Trainer | None) -> float:
     """Return the mean squared error on held-out rows, or at held-out contexts if that is more."""
     square = trained.shares @ [run.best.squared_error for run in trained.runs]
@@ -337,7 +394,7 @@ def _held_out_square(trainer: Trainer, trained: Trained, by_context: Trainer | N
 
 
 def _checked_on_values(
-    model: Functional,
+    model: Model,
     trainer: Trainer,
     table: Table,
     shape: Shape,

@@ -1,8 +1,6 @@
-"""Levenberg-Marquardt steps on a small smooth model, which go on where Adam's noise stops it.
+"""Levenberg-Marquardt steps on a small smooth model, which go on where Adam's noise stops it."""
 
-See Moré, "The Levenberg-Marquardt algorithm: implementation and theory" (1977).
-"""
-
+import itertools
 from collections.abc import Callable
 from typing import Any
 
@@ -16,6 +14,7 @@ from cnfjax.arrays import Floats, Indices
 from cnfjax.batches import in_blocks
 from cnfjax.data.standard import Standard
 from cnfjax.fitting.fit.folds import Fold, Shuffle
+from cnfjax.fitting.fit.marquardt import LeastSquares, iterates
 from cnfjax.fitting.fit.training import Checkpoint
 from cnfjax.models import Core
 from cnfjax.models.ranges import map_constrained
@@ -39,7 +38,7 @@ def polished(
     targets = standard.values if standard.gradients is None else standard.gradients
     logs = map_constrained(lambda _, array: np.log(np.maximum(array, 1e-10)), checkpoint.core)
     logs = jax.tree.map(np.float64, logs)
-    start = flat = best = np.concatenate([np.ravel(leaf) for leaf in jax.tree.leaves(logs)])
+    flat = np.concatenate([np.ravel(leaf) for leaf in jax.tree.leaves(logs)])
     training = fold.training_rows()
     held_out = np.arange(fold.start, fold.end)
     count = len(training) * targets[0].size
@@ -56,36 +55,20 @@ def polished(
         scaled = (in_blocks(at, shuffle.order[rows], _ROWS_PER_CALL).T * roots).T
         return scaled.reshape(-1, *scaled.shape[targets.ndim :])
 
-    def error_on(rows: Indices, flat: Floats) -> float:
-        return float(np.linalg.norm(weighted(_residuals, flat, rows)))
+    def loss_on(rows: Indices) -> Callable[[Floats], float]:
+        return lambda flat: float(np.square(weighted(_residuals, flat, rows)).sum())
 
-    def cost(flat: Floats) -> float:
-        return error_on(training, flat) ** 2 + ridge * np.square(flat - start).sum()
-
-    least = error_on(held_out, flat)
-    waited = 0
-    damping = 1e-2 * least + 1e-12
-    for _ in range(steps):
-        ridge = least**2 / count
+    def linearised(flat: Floats) -> tuple[Floats, Floats]:
         residuals, jacobian = (weighted(f, flat, training) for f in (_residuals, _jacobian))
-        curvature = jacobian.T @ jacobian
-        slope = jacobian.T @ residuals + ridge * (flat - start)
-        before = cost(flat)
-        for _ in range(8):
-            trial = flat - np.linalg.solve(curvature + (ridge + damping) * np.eye(len(flat)), slope)
-            if cost(trial) < before:
-                flat = trial
-                damping = max(damping / 3, 1e-13)
-                break
-            damping *= 4
-        error = error_on(held_out, flat)
-        best, least, waited = (flat, error, 0) if error < least else (best, least, waited + 1)
-        if waited == _PATIENCE:
-            break
+        return jacobian.T @ jacobian, jacobian.T @ residuals
+
+    problem = LeastSquares(loss_on(training), loss_on(held_out), linearised, count)
+    path = itertools.islice(iterates(problem, flat, flat, _PATIENCE), 1 + steps)
+    best, training_error, least = min(path, key=lambda iterate: iterate.error)
     core = jax.device_get(_core(best, logs))
     # For gradients the squared error is in the user's units, and is taken to fall in proportion.
     gain = least / max(checkpoint.error, 1e-300)
-    return Checkpoint(core, least, error_on(training, best), gain**2 * checkpoint.squared_error)
+    return Checkpoint(core, least, training_error, gain**2 * checkpoint.squared_error)
 
 
 @jax.jit

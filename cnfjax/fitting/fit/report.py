@@ -48,6 +48,8 @@ class FitReport:
         dimension: The dimension of the affine subspace that the samples span.
         residual: The largest distance of a sample from it, in the norm of the space.
         networks: How many networks the model averages.
+        order: If it is `local`, the order of the derivatives that its density reads.
+        has_global_part: Whether it has a network of the whole input, alone or beside an integral.
     """
 
     rmse: float
@@ -61,6 +63,13 @@ class FitReport:
     dimension: int
     residual: float
     networks: int
+    order: int | None = None
+    has_global_part: bool = True
+
+    @property
+    def local(self) -> bool:
+        """Whether the model holds the integral of a density."""
+        return self.order is not None
 
     def __str__(self) -> str:
         networks = "one network" if self.networks == 1 else f"{self.networks} averaged networks"
@@ -73,4 +82,7 @@ class FitReport:
             f"  subspace              d = {self.dimension}, residual {self.residual:.3g}",
             f"  converged             {'yes' if self.converged else 'NO'}",
         ]
+        if self.local:
+            rest = ", plus a global part" if self.has_global_part else ""
+            lines.insert(1, f"  local                 a density of order {self.order}{rest}")
         return "\n".join(lines)

@@ -10,7 +10,7 @@ from cnfjax.data.subspace import subspace_summary
 from cnfjax.data.table import Table
 from cnfjax.fitting.fit.report import FitReport, History
 from cnfjax.fitting.fit.selection import Trained, Trainer
-from cnfjax.models import Functional
+from cnfjax.models import Model
 from cnfjax.notices import warn
 
 # A start that is within this share of the spread of y has nothing left to learn.
@@ -24,7 +24,7 @@ def report_of(
     trainer: Trainer,
     table: Table,
     trained: Trained,
-    model: Functional,
+    model: Model,
     bound: float,
     held_out_square: float,
     errors: Iterable[np.ndarray],

@@ -1,0 +1,1 @@
+"""How `fit` learns the integral of a density, from the total values of fields on a grid."""
