@@ -19,6 +19,10 @@ def curves(count, points, seed):
     return amplitudes @ np.cos(np.pi * np.outer(k, np.linspace(0, 1, points)))
 
 
+def shifted_curves(count, points, seed):
+    return curves(count, points, seed) + np.random.default_rng(seed + 9).normal(size=(count, 1)) / 4
+
+
 def images(count, points, seed):
     """They span 100 dimensions."""
     k = np.arange(10)
@@ -45,7 +49,7 @@ GROWING = {"strong_convexity": 0}
 LOCAL = {
     "the integral of abs(u')^3": (curves, 128, lambda u: (abs(slopes(u)) ** 3).mean() / 3, GROWING),
     "total variation": (images, 32, lambda u: jnp.sqrt((slopes(u) ** 2).sum(0) + 1e-12).mean(), {}),
-    "the integral of exp(3 u)": (curves, 64, lambda u: mean(jnp.exp(3 * u)), GROWING),
+    "the integral of exp(3 u)": (shifted_curves, 64, lambda u: mean(jnp.exp(3 * u)), GROWING),
     "bending, sqrt(1 + u''^2 / 400)": (
         curves,
         200,
@@ -55,8 +59,8 @@ LOCAL = {
     "arc length less a load": (curves, 100, loaded, {}),
 }
 GLOBAL = {
-    "the maximum": (curves, 64, jnp.max, {}),
-    "a norm of two moments": (curves, 64, lambda u: jnp.hypot(mean(u), u[0] + 1), {}),
+    "the maximum": (shifted_curves, 64, jnp.max, {}),
+    "a norm of two moments": (shifted_curves, 64, lambda u: jnp.hypot(mean(u), u[0] + 1), {}),
 }
 
 

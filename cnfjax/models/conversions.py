@@ -114,6 +114,10 @@ def _with_raw_parts(model: Model) -> Model:
         return model
     if model.context_frame is None:
         frame, core = split_on_host(model)
+        if has_compositions(core) and frame.stated and frame.stated.strong_convexity:
+            assert isinstance(core, Sum)
+            terms = *map(_with_raw_copies, core.terms[:-1]), core.terms[-1]
+            return Functional.of(frame, replace(core, terms=terms))
         if has_compositions(core):
             return Functional.of(frame, _with_raw_copies(core))
         params = to_params(

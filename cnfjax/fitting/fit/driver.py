@@ -215,7 +215,7 @@ def fit(
     if found is not None:
         parts: Any = {
             "order": found.candidate.order,
-            "has_global_part": len(found.candidate.parts) > 1,
+            "has_global_part": found.candidate.is_sum,
         }
         return model, dataclasses.replace(report, **parts)
     return replace(model, domain=domain), report

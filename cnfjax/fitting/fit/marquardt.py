@@ -44,6 +44,8 @@ def iterates(problem: LeastSquares, flat: Floats, mean: Floats, patience: int) -
     least = problem.held_out(flat)
     yield Iterate(flat, loss**0.5, least**0.5)
     damping = 1e-2 * least**0.5 + 1e-12
+    shares = np.ones(len(flat))
+    last = 0 * flat
     waited = 0
     while waited < patience and np.isfinite(loss + least):
         ridge = least / problem.readings
@@ -51,10 +53,13 @@ def iterates(problem: LeastSquares, flat: Floats, mean: Floats, patience: int) -
         slope = slope + ridge * (flat - mean)
         cost = loss + ridge * np.square(flat - mean).sum()
         for _ in range(_TRIALS):
-            trial = flat - np.linalg.solve(curvature + (ridge + damping) * np.eye(len(flat)), slope)
+            step = -np.linalg.solve(curvature + np.diag(ridge + damping * shares), slope)
+            trial = flat + step
             new = problem.training(trial)
             if new + ridge * np.square(trial - mean).sum() < cost:
-                flat, loss = trial, new
+                # A parameter that keeps its direction is held back by damping that others need.
+                shares = (shares * np.where(step * last > 0, 0.6, 2)).clip(1e-4, 1)
+                flat, loss, last = trial, new, step
                 damping = max(damping / 3, 1e-13)
                 break
             damping *= 4

@@ -58,6 +58,14 @@ class Trained(NamedTuple):
     runs: list[Run]
     shares: Floats
 
+    @classmethod
+    def by_merit(cls, runs: list[Run]) -> "Trained":
+        # A hard fold raises only the held-out error. A run that went astray is worse on both.
+        both = np.array([[run.best.error, run.best.training_error] for run in runs])
+        shares = np.maximum(_merits(both[:, 0], 1.6, 4), _merits(both[:, 1], 1.6, 4))
+        kept = np.flatnonzero(shares > 0.05)
+        return cls([runs[index] for index in kept], shares[kept] / shares[kept].sum())
+
     @property
     def networks(self) -> list[Any]:
         """In standard coordinates."""
@@ -126,14 +134,7 @@ class Trainer:
             runs = sorted(self._polished(runs), key=_error) if may_polish else runs
         except KeyboardInterrupt:
             self.interrupted = True
-
-        # A hard fold raises only the held-out error. A run that went astray is worse on both.
-        both = np.array([[run.best.error, run.best.training_error] for run in runs])
-        shares = np.maximum(_merits(both[:, 0], 1.6, 4), _merits(both[:, 1], 1.6, 4))
-        kept = np.flatnonzero(shares > 0.05)
-        runs = [runs[index] for index in kept]
-        shares = shares[kept] / shares[kept].sum()
-        return Trained(runs, shares)
+        return Trained.by_merit(runs)
 
     def error_on_folds(self, like: Run) -> float:
         """The mean squared held-out error of two more networks of a run's architecture."""

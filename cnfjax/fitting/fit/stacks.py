@@ -142,7 +142,7 @@ class _Stack:
         self.has_x64 = jax.enable_x64.value
         device: Any = next(iter(place.device_set))
         is_small = device.platform == "cpu" and shape[1] < _LARGE_BATCH
-        self.draw, self.take = (_compiled(f, is_small) for f in (_batches, _take_round))
+        self.draw, self.take = (compiled(f, is_small, (0, 1)) for f in (_batches, _take_round))
 
     def advance(self, first: int, last: int, total: int) -> None:
         # Waiting for the round before the last leaves an accelerator one to work on.
@@ -181,9 +181,9 @@ class _Stack:
 
 
 @functools.cache
-def _compiled(function: Callable[..., Any], is_small: bool) -> Any:
+def compiled(function: Callable[..., Any], is_small: bool, static: tuple[int, ...] = ()) -> Any:
     options = _QUICK_ON_A_CPU if is_small else None
-    return jax.jit(function, static_argnums=(0, 1), compiler_options=options)
+    return jax.jit(function, static_argnums=static, compiler_options=options)
 
 
 def _sharding(mesh: Mesh, *others: Any) -> NamedSharding:

@@ -20,12 +20,12 @@ from cnfjax.fitting.fit.local.fields import Fields
 from cnfjax.fitting.fit.local.parts import Network
 from cnfjax.fitting.fit.marquardt import LeastSquares
 from cnfjax.fitting.fit.objective import UserLoss
+from cnfjax.fitting.fit.stacks import compiled
 from cnfjax.numerics import contract
 
-_CELLS_PER_CALL = 2**14
-# The matrix sees so many numbers of the gradients for each parameter, and of so many rows at most.
+_CELLS_PER_CALL = 2**15
+# The matrix sees so many numbers of the gradients for each parameter.
 _READINGS = 3
-_MOST_ROWS = 4096
 
 
 class Loss(eqx.Module):
@@ -73,15 +73,14 @@ class _Linear(NamedTuple):
     slope: Array
 
 
-@jax.jit
 @functools.partial(jax.vmap, in_axes=(None, None, 0))
 def _losses(loss: Loss, flat: Array, row: Fields) -> tuple[Array, Array]:
+    """Return the loss and the squared error."""
     predicted, errors = loss.predict(flat, row)
     square = jnp.square(predicted - row.values) if loss.has_values else jnp.square(errors).mean()
     return loss.of_value(predicted, row) + jnp.square(loss.scaled(errors)).sum(), square
 
 
-@jax.jit
 @functools.partial(jax.vmap, in_axes=(None, None, 0, 0))
 def _linearised(loss: Loss, flat: Array, row: Fields, sketch: Array) -> _Linear:
     """The slope is exact. The matrix sees the gradient along the random rows of `sketch`."""
@@ -98,8 +97,8 @@ def _linearised(loss: Loss, flat: Array, row: Fields, sketch: Array) -> _Linear:
     pull = jax.grad(loss.of_value)(predicted, row) / 2
     # For any loss but the square, this is iteratively reweighted least squares.
     residual = predicted - row.values
-    stiffness = abs(pull) / jnp.maximum(abs(residual), 1e-6)
-    factor = jacobian[: 1 + len(sketch)].at[0].multiply(jnp.sqrt(stiffness))
+    root = jnp.sqrt(abs(pull) / jnp.maximum(abs(residual), 1e-6))
+    factor = jacobian[: 1 + len(sketch)].at[0].multiply(root)
     slope = pull * jacobian[0]
     return _Linear(factor, slope if row.partials is None else slope + jacobian[-1])
 
@@ -135,30 +134,26 @@ class Objective:
     def means(self, flat: Floats, rows: Indices) -> Floats:
         """Return the mean loss, and the mean squared error."""
         flat = flat.astype(self.fields.x.dtype)
-        found = self._each(lambda rows: _losses(self.loss, flat, self.fields.take(rows)), rows)
-        means = np.average(np.float64(found), axis=1, weights=self.weights[rows])
+        losses = compiled(_losses, jax.default_backend() == "cpu")
+        found = self._each(lambda rows: losses(self.loss, flat, self.fields.take(rows)), rows)
+        means = np.average(np.array(found, float), axis=1, weights=self.weights[rows])
         return np.nan_to_num(means, nan=np.inf, posinf=np.inf).clip(0)
 
     def _linearised(self, flat: Floats, rows: Indices) -> tuple[Floats, Floats]:
         dtype = self.fields.x.dtype
-        flat = flat.astype(dtype)
         count = self.directions
+        linearised = compiled(_linearised, jax.default_backend() == "cpu")
         rng = np.random.default_rng(0)
 
         def of_block(rows: Indices) -> _Linear:
             signs = rng.integers(2, size=(len(rows), count, self.fields.x.shape[1]), dtype=np.int8)
             sketch = (2 * signs - 1).astype(dtype) / dtype.type(max(count, 1) ** 0.5)
-            return _linearised(self.loss, flat, self.fields.take(rows), sketch)
+            return linearised(self.loss, flat.astype(dtype), self.fields.take(rows), sketch)
 
-        curvature: Any = 0.0
-        slope: Any = 0.0
-        for part in np.array_split(rows, -(-len(rows) // _MOST_ROWS)):
-            factors, slopes = map(np.nan_to_num, self._each(of_block, part))
-            shares = self.weights[part] / self.weights[rows].sum()
-            factor = (np.sqrt(shares)[:, None, None] * factors).reshape(-1, len(flat))
-            curvature += factor.T @ factor
-            slope += shares @ slopes
-        return curvature, slope
+        factors, slopes = map(np.nan_to_num, self._each(of_block, rows))
+        shares = self.weights[rows] / self.weights[rows].sum()
+        factor = (np.sqrt(shares)[:, None, None] * factors).reshape(-1, len(flat))
+        return factor.T @ factor, shares @ slopes
 
     def _each(self, function: Any, rows: Indices) -> Any:
         size = np.clip(_CELLS_PER_CALL // self.fields.x.shape[1], 1, 64)

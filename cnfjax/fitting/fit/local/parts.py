@@ -31,16 +31,29 @@ from cnfjax.spaces import Euclidean, Weighted
 # The integral's bound is proven again, with other rounding.
 _ROOM = 1e-3
 _MOST_AXES = 48
+_QUIET = 0.3
 
 
 class Network(eqx.Module):
-    """A function of a field. It reads `matrix @ features + shift`, or the field for features."""
+    """A function of a field. It reads `matrix @ features + shift`, or the field for features.
+
+    With a stencil, it is `gain` times the mean over the cells.
+    """
 
     architecture: Smooth | Contextual = eqx.field(static=True)
     stencil: Stencil | None
     matrix: Array
     shift: Array
     limits: Limits
+    gain: Any
+
+    def start(self, rng: np.random.Generator) -> Any:
+        """A density starts near a norm. From a mixture it would be slow to find a sharp one."""
+        raw = self.architecture.init(rng.standard_normal, len(self.matrix))
+        terms = raw.get("terms", raw)
+        for part in terms["norms"] + terms["logsumexps"]:
+            part["log_weights"] -= _QUIET
+        return jax.tree.map(self.matrix.dtype.type, raw)
 
     def __call__(self, raw: Any, x: Array, context: Array | None) -> Array:
         if context is None:
@@ -52,7 +65,7 @@ class Network(eqx.Module):
         features = self.stencil.read(x).reshape(self.stencil.size, -1)
         densities = core.lower(Values(), self.matrix.diagonal()[:, None] * features)[0]
         shares = self.stencil.weights.ravel() / self.stencil.weights.sum()
-        return (shares.astype(x.dtype) * densities).sum()
+        return self.gain * (shares.astype(x.dtype) * densities).sum()
 
 
 class Part(NamedTuple):
@@ -62,10 +75,9 @@ class Part(NamedTuple):
     samples: Samples
     standard: Standard
 
-    def model(self, raws: list[Any], context: Any, is_zeroed: bool) -> Model:
-        """Return the mean of the networks with these parameters."""
+    def model(self, raws: list[Any], shares: Floats, context: Any, is_zeroed: bool) -> Model:
+        """Return the weighted mean of the networks with these parameters."""
         network, samples, standard = self
-        shares = np.full(len(raws), 1 / len(raws))
         if context is None:
             cores = [run_in_float64(_core, network, raw) for raw in raws]
             made = in_user_coordinates(average(cores, shares), samples, standard, samples.stated)[0]
@@ -87,35 +99,42 @@ def _core(network: Network, raw: Any) -> Any:
     return network.limits.around(network.architecture.build(raw))
 
 
-def density(stencil: Stencil, fields: Fields, samples: Samples, standard: Standard) -> Part | None:
+def density(
+    stencil: Stencil, is_rich: bool, fields: Fields, samples: Samples, standard: Standard
+) -> Part | None:
     """Return `None` if no density of this order is sure to have the stated shape."""
     shape = _shape_of_density(stencil, samples.stated)
     if shape is None:
         return None
     size = stencil.size
     some = fields.x[: 1 + 2**20 // fields.x.shape[1]].astype(float)
-    spreads = np.sqrt(np.square(stencil.read(some.T).reshape(size, -1)).mean(1))
+    features = stencil.read(some.T).reshape(size, -1, len(some))
+    spreads = np.sqrt(np.square(features).mean((1, 2)))
     # A feature that is only rounding, as the bend of a straight line is, stays that small.
     noise = stencil.read(abs(some.T), absolute=True).reshape(size, -1).mean(1)
     spreads = np.maximum(spreads, 1e-4 * noise)
     spreads[spreads == 0] = 1
     lengths = shape.space.to_coordinates(spreads[None])[0]
-    y_scale = standard.y_scale / stencil.weights.sum()
+    # A mean over the cells varies much less than a density does.
+    norms = np.linalg.norm(features / spreads[:, None, None], axis=0)
+    gain = 1 / np.clip(norms.mean(0).std(), 0.02, 1)
+    y_scale = gain * standard.y_scale / stencil.weights.sum()
     standard = standard._replace(
         encoder=np.diag(1 / lengths), decoder=np.diag(lengths), y_scale=y_scale
     )
     origin = np.pad(level(samples).ravel()[: stencil.channels], (0, size - stencil.channels))
     growth = Growth.of(samples.stated)
     terms = Smooth(
-        ((1, 4),),
-        ((4, 1), (2, min(size, 3))),
+        ((2, 4),) * is_rich,
+        ((6, 1), (2, min(size, 3))) if is_rich else ((4, 1),),
         full_norm=True,
-        column_hinges=True,
+        column_hinges=is_rich,
+        accelerated=True,
         strong_convexity=0.0 if growth.quadratic else None,
         power=growth.power,
     )
     limits = limits_in_training(shape, standard)
-    arrays = jax.tree.map(fields.x.dtype.type, (np.diag(1 / spreads), 0 * spreads, limits))
+    arrays = jax.tree.map(fields.x.dtype.type, (np.diag(1 / spreads), 0 * spreads, limits, gain))
     frame: Any = {"origin": origin, "space": shape.space, "x": samples.x._replace(columns=None)}
     samples = dataclasses.replace(samples, offset=0.0, stated=shape, basis=None, **frame)
     return Part(Network(_with_context(terms, fields), stencil, *arrays), samples, standard)
@@ -132,9 +151,9 @@ def global_part(fields: Fields, samples: Samples, standard: Standard) -> Part:
     shift = matrix @ (level(samples) - samples.origin).ravel()
     stated = dataclasses.replace(samples.stated, strong_convexity=None)
     limits = Limits(None, None, stated.homogeneous)
-    terms = _with_context(Smooth(((1, 4),), ((2, 1), (1, 2))), fields)
+    terms = _with_context(Smooth(((1, 4),), ((2, 1), (1, 2)), accelerated=True), fields)
     matrix, shift = jax.tree.map(fields.x.dtype.type, (matrix, shift))
-    network = Network(terms, None, matrix, shift, limits)
+    network = Network(terms, None, matrix, shift, limits, None)
     return Part(network, dataclasses.replace(samples, offset=0.0, stated=stated), standard)
 
 

@@ -27,7 +27,7 @@ from cnfjax.models.stencil import Stencil
 
 # A step takes the cube of the number of parameters, which grows as the square of this.
 _MOST_FEATURES = 24
-_MEMBERS = 4
+_MEMBERS = 3
 _PATIENCE = 20
 # A richer candidate must have at most this share of a simpler one's error.
 _CLEARLY = 0.8
@@ -42,7 +42,7 @@ class _Effort(NamedTuple):
 
 
 _PILOT = _Effort(20, 2**16, 250)
-_FULL = _Effort(120, 2**19, 500)
+_FULL = _Effort(70, 2**19, 500)
 _LAST = _Effort(5, math.inf, 0)
 
 
@@ -54,6 +54,10 @@ class Candidate(NamedTuple):
     def order(self) -> int:
         stencil: Any = self.parts[0].network.stencil
         return stencil.order
+
+    @property
+    def is_sum(self) -> bool:
+        return len(self.parts) > 1
 
 
 class Local(NamedTuple):
@@ -67,7 +71,7 @@ class Local(NamedTuple):
         dtype = self.candidate.objective.fields.x.dtype
         raws = [jax.device_get(loss.raw(flat.astype(dtype))) for flat in self.trained.networks]
         models = [
-            part.model([raw[index] for raw in raws], context, is_zeroed)
+            part.model([raw[index] for raw in raws], self.trained.shares, context, is_zeroed)
             for index, part in enumerate(self.candidate.parts)
         ]
         # This brings the offset, the names of the columns, and any term of strong convexity.
@@ -109,43 +113,33 @@ class Search:
         pilot = self._pilot()
         if pilot is None:
             return
-        candidate, run = pilot
+        plain, run = pilot
+        folds = [self.trainer.shuffle.fold(2 + index) for index in range(_MEMBERS)]
+        limits = np.full(_MEMBERS, np.inf)
         if rival is None:
-            yield Local(candidate, Trained([run], np.ones(1)))
-            folds = [self.trainer.shuffle.fold(2 + index) for index in range(_MEMBERS)]
-            limits = [math.inf] * _MEMBERS
+            yield Local(plain, Trained([run], np.ones(1)))
         else:
             # Each member is checked on the rows of one of the rival's, which cancels their noise.
             others = sorted(rival.runs, key=lambda run: -int(run.fold.start))[:_MEMBERS]
             folds = [other.fold for other in others]
-            factor = _CLEARLY if candidate.parts[1:] else 1
-            limits = [factor**2 * self._score(other) for other in others]
+            limits = np.array(list(map(self._score, others))) * _CLEARLY ** (2 * plain.is_sum)
             # A pilot that has seen few of the rows has more to gain.
-            seen = min(1, self._rows(candidate, _PILOT) / len(self.fields.x))
-            if self._score(run) > np.mean(limits) * min(3 / seen, 16):
+            seen = self._rows(plain, _PILOT) / len(self.fields.x)
+            if self._score(run) > limits.mean() * min((2 if plain.is_sum else 9) / seen, 16):
                 return
-        runs: list[Run] = []
-        starts = [self._start(candidate.parts) for _ in folds]
-        member = functools.partial(self._member, candidate)
-        for pair in self.trainer.track([slice(2), slice(2, None)], "training a density"):
-            runs += self._in_threads(member, starts[pair], folds[pair])
-            ratio = sum(map(self._score, runs)) / max(sum(limits[: len(runs)]), 1e-300)
-            if ratio > 2:
-                return
-        if ratio < 1:
-            runs.sort(key=lambda run: run.best.error)
-            runs = [
-                run for run in runs if run.best.training_error <= 2 * runs[0].best.error
-            ] or runs
-            yield Local(candidate, Trained(runs, np.full(len(runs), 1 / len(runs))))
+
+        rich = self._candidate(self._density(plain.order, True), *plain.parts[1:])
+        firsts = self._members([plain, rich], [folds[0]] * 2)
+        candidate, run = _better(*zip([plain, rich], firsts, strict=True))
+        if self._score(run) > 3 * limits[0]:
+            return
+        runs = [run, *self._members([candidate] * len(folds[1:]), folds[1:])]
+        if sum(map(self._score, runs)) < limits.sum():
+            yield Local(candidate, Trained.by_merit(sorted(runs, key=lambda run: run.best.error)))
 
     def _pilot(self) -> tuple[Candidate, Run] | None:
         """Try each order briefly on the same rows, and then the best with a global part."""
-        samples = self.table.summary
-        arguments = self.fields, samples, self.trainer.standard
-        stencils = [Stencil(samples.space, order, None) for order in range(3)]
-        stencils = [s for s in stencils if min(s.cells) > 0 and s.size <= _MOST_FEATURES]
-        parts = filter(None, (density(stencil, *arguments) for stencil in stencils))
+        parts = filter(None, (self._density(order, False) for order in range(3)))
         candidates = [self._candidate(part) for part in parts]
         if not candidates:
             return None
@@ -155,18 +149,27 @@ class Search:
             start = _flat(candidate.objective.loss.layout)
             return candidate, self._run(candidate, start, start, fold, _PILOT)
 
-        def better(simpler: Any, richer: Any) -> Any:
-            return richer if richer[1].best.error < _CLEARLY * simpler[1].best.error else simpler
-
-        best = functools.reduce(better, self._in_threads(tried, candidates))
-        if samples.stated.bounds_slopes:
+        best = functools.reduce(_better, self._in_threads(tried, candidates))
+        if self.table.summary.stated.bounds_slopes:
             return best
-        return better(best, tried(self._candidate(*best[0].parts, global_part(*arguments))))
+        rest = global_part(self.fields, self.table.summary, self.trainer.standard)
+        return _better(best, tried(self._candidate(*best[0].parts, rest)))
+
+    def _density(self, order: int, is_rich: bool) -> Any:
+        stencil = Stencil(self.table.summary.space, order, None)
+        if min(stencil.cells) < 1 or stencil.size > _MOST_FEATURES:
+            return None
+        return density(stencil, is_rich, self.fields, self.table.summary, self.trainer.standard)
+
+    def _members(self, candidates: list[Candidate], folds: list[Fold]) -> list[Run]:
+        starts = [self._start(candidate.parts) for candidate in candidates]
+        return self._in_threads(self._member, candidates, starts, folds)
 
     def _in_threads(self, function: Callable[..., Any], *arguments: Any) -> list[Any]:
         with ThreadPoolExecutor(2) as pool:
             try:
-                return list(pool.map(function, *arguments))
+                tasks = [pool.submit(function, *each) for each in zip(*arguments, strict=True)]
+                return [task.result() for task in self.trainer.track(tasks, "training a density")]
             except KeyboardInterrupt:
                 self.trainer.interrupted = True  # which ends the other threads' runs
                 raise
@@ -190,9 +193,7 @@ class Search:
         )
 
     def _start(self, parts: tuple[Part, ...]) -> tuple[Any, ...]:
-        normal = self.trainer.rng.standard_normal
-        raws = (part.network.architecture.init(normal, len(part.network.matrix)) for part in parts)
-        return jax.tree.map(self.fields.x.dtype.type, tuple(raws))
+        return tuple(part.network.start(self.trainer.rng) for part in parts)
 
     def _member(self, candidate: Candidate, raw: Any, fold: Fold) -> Run:
         start = _flat(raw)
@@ -228,6 +229,11 @@ class Search:
         """The two kinds of model weigh the errors of gradients differently."""
         is_comparable = self.fields.partials is None
         return float(run.best.error**2 if is_comparable else run.best.squared_error)
+
+
+def _better(simpler: Any, richer: Any) -> Any:
+    """Choose between two candidates, each with its run on the same rows."""
+    return richer if richer[1].best.error < _CLEARLY * simpler[1].best.error else simpler
 
 
 def _flat(raw: Any) -> Floats:
