@@ -62,7 +62,8 @@ def descend(problem: ProblemBatch) -> Descent:
         # In these variables the distance is round, on any grid.
         variables = roots * (state.x - problem.query.point)
         update = jax.vmap(lbfgs.update, (1, 0, 1), (1, 0))
-        rise, memory = update(gradient / roots, state.memory, variables)
+        with jax.numpy_dtype_promotion("standard"):  # optax mixes its types of integers
+            rise, memory = update(gradient / roots, state.memory, variables)
         rise = jnp.where(state.steps == 0, gradient / roots, rise)
         direction = jnp.where(state.is_over, 0, -rise / roots)
 
@@ -75,7 +76,9 @@ def descend(problem: ProblemBatch) -> Descent:
         length, here = line_search(along, first, allowance, resolution(value) * abs(value))
         x = state.x + length * direction
         is_over = state.is_over | is_close(problem, x, here[1]) | ~(length > 0)
-        return Descent(x, here, memory, state.steps + ~state.is_over * 1, is_over)
+        return Descent(
+            x, here, memory, jnp.where(state.is_over, state.steps, state.steps + 1), is_over
+        )
 
     x = problem.query.start
     here = evaluate(x)

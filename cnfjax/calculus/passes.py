@@ -95,7 +95,7 @@ class _Pass(Ops[Array]):
         return self._units(SquareUnits, h[None])
 
     def power(self, h: Array, temperature: Array, exponent: Array) -> Array:
-        return self._units(PowerUnits, h[None], temperature[:, None], exponent)
+        return self._units(PowerUnits, h[None], None, temperature[0], exponent)
 
     def read(self, stencil: Stencil, h: Array) -> Array:
         return stencil.read(h, self.absolute)
@@ -175,7 +175,7 @@ class CoreFunction(NamedTuple):
         found = [jnp.array(True)]
 
         def rule(stage: StageRuns) -> Array:
-            is_square = jnp.array(stage.kind is SquareUnits)
+            is_square = jnp.array(issubclass(stage.kind, SquareUnits))
             found.append(is_square if stage.own is None else (stage.own > 0).all())
             return stage.runs[:, 0]
 

@@ -220,16 +220,21 @@ class SquareUnits(SmoothUnits):
         return jnp.zeros(t.shape, bool)
 
 
-class PowerUnits(SmoothUnits):
-    """`t (h / t)^exponent`, of one height, or 0 where that is negative."""
+class PowerUnits(SquareUnits):
+    """`s (h / s)^exponent` of one height, or 0 where that is negative, at any temperature."""
 
+    scale: Array
     exponent: Array
+    bends: Array
 
     @classmethod
-    def at(cls, runs: Array, t: Array, exponent: Any = None) -> Self:
-        ratios = jnp.maximum(runs[:, 0] / t, LEAST_BASE)
-        rates = ratios ** (exponent - 1)
-        return cls(t, t * ratios * rates, exponent * rates[:, None], runs, exponent)
+    def at(cls, runs: Array, t: Array, scale: Any = None, exponent: Any = None) -> Self:
+        scale = scale.clip(tiny(t))
+        ratios = jnp.maximum(runs / scale, LEAST_BASE)
+        slopes = exponent * ratios ** (exponent - 1)
+        values = scale * ratios * slopes / exponent
+        bends = jnp.where(ratios > LEAST_BASE, (exponent - 1) * slopes / runs, 0)
+        return cls(t, values[:, 0], slopes, jnp.zeros_like(runs), scale, exponent, bends)
 
     @staticmethod
     def recession(runs: Array, sizes: Array) -> Array:
@@ -241,23 +246,10 @@ class PowerUnits(SmoothUnits):
 
     def conjugate(self, slopes: Array, t: Array) -> Array:
         excess = self.exponent - 1
-        return t * excess * (slopes[:, 0] / self.exponent) ** (self.exponent / excess)
+        return self.scale * excess * (slopes[:, 0] / self.exponent) ** (self.exponent / excess)
 
     def curvature(self, steps: Array, caution: Array) -> Array:
-        is_rising = self.heights > LEAST_BASE * self.t[:, None]
-        bends = jnp.where(is_rising, (self.exponent - 1) * self.slopes / self.heights, 0)
-        return bends[:, :, None] * steps
+        return self.bends[:, :, None] * steps
 
     def sensitivities(self, sizes: Array) -> Array:
         return self.slopes
-
-    def warming(self) -> Array:
-        return (1 - self.exponent) * self.values
-
-    @property
-    def margins(self) -> Array:
-        return jnp.ones_like(self.t)[:, None]
-
-    @staticmethod
-    def is_at_kink(runs: Array, t: Array) -> Array:
-        return jnp.zeros(t.shape, bool)

@@ -8,6 +8,7 @@ from scipy.linalg import orth
 
 from cnfjax.arrays import Floats
 from cnfjax.interop.program import Program, padded, variables
+from cnfjax.interop.stages import Powers
 from cnfjax.optimum import conic, linear
 from cnfjax.solvers.linear import STATIONARY, feasible_point
 from cnfjax.solvers.region import Attempt, Region
@@ -83,8 +84,25 @@ def _falls_forever(program: Program, region: Region) -> bool:
     squared = [padded(stage.matrix, len(zero)) for stage in program.stages if stage.degree > 1]
     directions = region.directions(*squared)
     for attempt in _attempts(program.recession(), zero, directions, zero):
-        if attempt.value < -attempt.tolerance and directions.holds(attempt.x):
+        is_falling = attempt.value < -attempt.tolerance and directions.holds(attempt.x)
+        if is_falling and not _raises_a_power(program, attempt.x):
             return True
         if attempt.is_optimal:
             break
+    return False
+
+
+def _raises_a_power(program: Program, ray: Floats) -> bool:
+    """A power that rises at all outgrows the wall that stands for it in the recession function."""
+    stages = program.recession().stages
+    rates = variables(stages, ray)
+    sizes = abs(ray)
+    for stage, far in zip(program.stages, stages, strict=True):
+        terms = (abs(far.matrix) @ sizes[: far.matrix.shape[1]]).reshape(far.runs, -1).sum(1)
+        if (
+            isinstance(stage, Powers)
+            and (rates[len(sizes) :][: far.runs] > 1e-7 * terms).any()
+        ):
+            return True
+        sizes = np.append(sizes, terms)
     return False

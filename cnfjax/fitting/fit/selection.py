@@ -176,7 +176,6 @@ class Trainer:
             Smooth,
             projected=self.standard.points.shape[1] >= 12,
             strong_convexity=0.0 if growth.quadratic else None,
-            power=growth.power and not growth.quadratic,
         )
         general = smooth(((1, 64 * scale),), ((32 * scale, 1),), full_norm=True, column_hinges=True)
         one_maximum = smooth(((1, 160 * scale),))
@@ -244,9 +243,10 @@ class Trainer:
         if self.interrupted or not is_plain or not 0 < _error(runs[0]) < 0.02:
             return runs
         for index, run in enumerate(self.track(runs[:2], "polishing")):
-            runs[index] = run._replace(
-                best=polished(run.best, self.standard, self.shuffle, run.fold)
-            )
+            best = polished(run.best, self.standard, self.shuffle, run.fold)
+            history = run.history.copy()
+            history[-1, 2] = min(history[-1, 2], best.error)
+            runs[index] = run._replace(best=best, history=history)
             if _error(runs[index]) > 0.85 * _error(run):
                 break
         return runs
