@@ -99,10 +99,7 @@ def _raises_a_power(program: Program, ray: Floats) -> bool:
     sizes = abs(ray)
     for stage, far in zip(program.stages, stages, strict=True):
         terms = (abs(far.matrix) @ sizes[: far.matrix.shape[1]]).reshape(far.runs, -1).sum(1)
-        if (
-            isinstance(stage, Powers)
-            and (rates[len(sizes) :][: far.runs] > 1e-7 * terms).any()
-        ):
+        if isinstance(stage, Powers) and (rates[len(sizes) :][: far.runs] > 1e-7 * terms).any():
             return True
         sizes = np.append(sizes, terms)
     return False

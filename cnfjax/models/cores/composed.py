@@ -115,7 +115,8 @@ def folded(core: Core) -> Core:
     def fold(node: Any) -> Any:
         return node.unfolded() if is_composed(node) and len(node.weights) == 1 else node
 
-    return jax.tree.map(fold, core, is_leaf=is_composed)
+    made = jax.tree.map(fold, core, is_leaf=is_composed)
+    return Sum.of([replace(made, terms=()), *made.terms]) if isinstance(made, Sum) else made
 
 
 def _have_one_model(a: Core, b: Core) -> bool:
