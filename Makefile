@@ -41,6 +41,8 @@ benchmarks: $(VENV)/.benchmarks $(VENV)/.prices build/klax/.installed build/lpcf
 	$(BIN)/python -m benchmarks.regression $(DATA:%=--data %)
 	$(BIN)/python -m benchmarks.bounds
 	$(BIN)/python -m benchmarks.curves $(DATA:%=--data %)
+	$(BIN)/python -m benchmarks.fields
+	$(if $(DATA),$(BIN)/python -m benchmarks.denoiser --data $(DATA))
 	$(BIN)/python -m benchmarks.certificates
 	$(BIN)/python -m benchmarks.paper
 	$(BIN)/python -m benchmarks.smooth

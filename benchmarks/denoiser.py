@@ -12,7 +12,6 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
-from PIL import Image
 from scipy.fft import dct
 
 import cnfjax
@@ -73,6 +72,8 @@ def mean_psnr(params, images, step):
 
 def enlarged(image, rng):
     """The training images are reduced copies, with more detail in a pixel than a photograph has."""
+    from PIL import Image
+
     side = round(len(image) * rng.uniform(1, MOST_ZOOM))
     return np.asarray(Image.fromarray(image).resize((side, side), Image.Resampling.LANCZOS))
 
@@ -122,6 +123,8 @@ def train(images, minutes):
 
 
 def read_images(folder):
+    from PIL import Image  # not at the top, since `benchmarks.gpu` does without it
+
     return [np.asarray(Image.open(path), np.float32) / 255 for path in sorted(folder.glob("*.png"))]
 
 

@@ -15,11 +15,11 @@ import jax
 import numpy as np
 import optax
 
-from benchmarks import measure, scaling
+from benchmarks import denoiser, measure, scaling
 from benchmarks.pruning import quadratic, with_gradient
 from benchmarks.queries import JOBS, draw_queries, models_to_solve
 from benchmarks.training import train
-from cnfjax import argmax_affine, audit, fit, init, jensen_gap, max_affine, reconstruct
+from cnfjax import argmax_affine, audit, fit, init, jensen_gap, max_affine, prox, reconstruct
 from cnfjax.kernel import dense
 
 
@@ -187,7 +187,29 @@ def time_calculus(small):
             }
 
 
+def time_denoising(small):
+    """The regulariser is untrained. The point is checked against its own first-order condition."""
+    rng = np.random.default_rng(0)
+    params = denoiser.initial(rng)
+    for shape in [(9, 9)] if small else [(321, 481), (1024, 1024)]:
+        noisy = denoiser.with_noise(np.float32(np.indices(shape).sum(0) // 40 % 2), rng)
+        model = jax.jit(denoiser.regulariser, static_argnums=1)(params, shape)
+        call, compiling = measure.compiled(prox, model, noisy)
+        results, seconds = measure.race({"prox": call}, rounds=2)
+        found = results["prox"]
+        error = float(np.abs(found.x - noisy + jax.jit(jax.grad(model))(found.x)).max())
+        if not (found.converged and error < 2e-3):
+            raise AssertionError(f"The prox of an image misses its condition by {error:.2g}")
+        yield {
+            "pixels to denoise": f"{shape[0]} x {shape[1]}",
+            "steps": int(found.steps),
+            "ms": 1e3 * seconds["prox"],
+            "compile, s": compiling,
+        }
+
+
 STEPS = check_results, time_kernel, time_reconstruction, time_networks, time_fit, time_calculus
+STEPS += (time_denoising,)
 
 
 def main(arguments=None):

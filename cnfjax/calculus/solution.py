@@ -37,7 +37,7 @@ class Solution(NamedTuple):
             derivatives are zero.
         converged: Whether `value` and each entry of `x` passed the check of optimality.
         gap: An estimate of how far `value` is from the optimum; infinite unless `converged`.
-        steps: How many Newton steps it took.
+        steps: How many steps it took.
         bound: A bound on the optimal value, by duality: from below, or from above for `conjugate`.
             It is infinite unless a box or the point of a `prox` limits `x`.
     """

@@ -19,7 +19,7 @@ from tests.zoo import EVERYTHING, GRID, probes, specimen, values_of
 pytestmark = pytest.mark.quick_compile
 
 UNRELEASED = {"Combination", "TemplateParams", "Shape", "Template"}
-UNRELEASED |= {"Composed", "Shared", "Domain", "Edge", "Integral", "Stencil"}
+UNRELEASED |= {"Composed", "Shared", "Domain", "Edge", "Integral", "Stencil", "Power"}
 RELEASED = [
     p for p in sorted(Path(__file__).parents[1].glob("files/*/*.npz")) if p.stem != "values"
 ]

@@ -3,28 +3,26 @@
 import dataclasses
 import functools
 from collections.abc import Callable
-from typing import Any, Literal, NamedTuple
+from typing import Literal
 
-import jax
 import numpy as np
 import optax
 from jax import Array
 from jax.sharding import Mesh
 from numpy.typing import ArrayLike
 
-from cnfjax.arguments import positive_integer, positive_number
 from cnfjax.data.diagnostics import (
     warn_if_gradients_fall,
     warn_if_independent,
     warn_if_too_steep,
     warn_if_wrong_curvature,
 )
-from cnfjax.data.numbers import read_numbers
-from cnfjax.data.reading import Given, read_given
+from cnfjax.data.reading import Given
 from cnfjax.data.samples import distinct_rows
 from cnfjax.data.standard import Standard, has_too_many_axes, standardise, warn_if_axes_are_left_out
 from cnfjax.data.subspace import restrict_to_subspace
 from cnfjax.data.table import Table
+from cnfjax.fitting.fit.arguments import Settings, read_key, read_local, read_samples_or_gradients
 from cnfjax.fitting.fit.budget import Budget
 from cnfjax.fitting.fit.coordinates import (
     gradient_errors,
@@ -55,10 +53,9 @@ from cnfjax.models.base import require_model
 from cnfjax.models.composition import without_domain
 from cnfjax.models.ranges import replace
 from cnfjax.models.shape import Shape, SlopeBounds, read_shape
-from cnfjax.notices import brief
 from cnfjax.precision import in_float64
 from cnfjax.progress import tracker
-from cnfjax.spaces import L2, Euclidean, Sobolev, Space
+from cnfjax.spaces import Space
 
 _STRICT = functools.partial(init, widths=(48, 48), planes=128, skips=False)
 _MAX_QUADRATIC_SIZE = 4096
@@ -155,7 +152,7 @@ def fit(
     """
     if sum([bool(strict), architecture is not None, start is not None]) > 1:
         raise ValueError("Pass only one of strict, architecture and start: each sets the network.")
-    settings = _Settings.read(optimizer, loss, steps, batch_size, gradient_weight, y is not None)
+    settings = Settings.read(optimizer, loss, steps, batch_size, gradient_weight, y is not None)
     domain = None
     if start is not None:
         require_model(start, "start")
@@ -164,7 +161,7 @@ def fit(
         x = in_column_order("x", x, start.frame.columns)
         if context is not None and start.context_frame is not None:
             context = in_column_order("context", context, start.context_frame.columns)
-    given = _read(x, y, gradients, weights, space, context)
+    given = read_samples_or_gradients(x, y, gradients, weights, space, context)
     shape = read_shape(
         given.space,
         given.x.columns,
@@ -176,11 +173,9 @@ def fit(
         strong_convexity=strong_convexity,
     )
     has_own_network = strict or architecture is not None or start is not None or alpha is not None
-    local = _read_local(local, given, has_own_network, y is not None)
+    local = read_local(local, given, has_own_network, y is not None)
     table, shape, standard, local = _standardised(given, shape, alpha, start, local)
-    trainer, by_context = _trainer(
-        table, shape, standard, settings, _generator(key), mesh, progress
-    )
+    trainer, by_context = _trainer(table, shape, standard, settings, read_key(key), mesh, progress)
     trained = found = None
     if not local:
         architecture = _STRICT if strict else architecture
@@ -213,69 +208,9 @@ def fit(
     else:
         report = _checked_on_values(model, trainer, table, shape, report_on)
     if found is not None:
-        parts: Any = {
-            "order": found.candidate.order,
-            "has_global_part": found.candidate.is_sum,
-        }
-        return model, dataclasses.replace(report, **parts)
+        won = found.candidate
+        return model, dataclasses.replace(report, order=won.order, has_global_part=won.is_sum)
     return replace(model, domain=domain), report
-
-
-class _Settings(NamedTuple):
-    """How to train. Without `gradient_weight`, only the gradients count."""
-
-    optimizer: optax.GradientTransformation | None
-    loss: Loss | None
-    steps: int | None
-    batch_size: int | None
-    gradient_weight: float | None
-
-    @classmethod
-    def read(
-        cls, optimizer: Any, loss: Any, steps: Any, batch_size: Any, weight: Any, has_values: bool
-    ) -> "_Settings":
-        if not (callable(loss) or (isinstance(loss, str) and loss == "squared")):
-            raise ValueError(
-                f'loss must be "squared" or a function of predicted and y, not {brief(loss)}.'
-            )
-        if callable(loss) and not has_values:
-            raise ValueError("Without y, pass gradients, and no loss: that is one of values.")
-        if isinstance(optimizer, optax.MultiSteps):
-            optimizer = optax.GradientTransformationExtraArgs(optimizer.init, optimizer.update)
-        if not (optimizer is None or isinstance(optimizer, optax.GradientTransformation)):
-            raise ValueError(f"optimizer must be like optax.adam(1e-2), not {brief(optimizer)}.")
-        weight = positive_number("gradient_weight", weight, or_zero=True)
-        return cls(
-            optimizer,
-            loss if callable(loss) else None,
-            None if steps is None else positive_integer("steps", steps),
-            None if batch_size is None else positive_integer("batch_size", batch_size),
-            weight if has_values else None,
-        )
-
-
-def _read(x: Any, y: Any, gradients: Any, weights: Any, space: Any, context: Any) -> Given:
-    if y is None:
-        if gradients is None:
-            raise ValueError("Without y, pass gradients.")
-        y = np.zeros(read_numbers("x", x).nearest.shape[:1])
-    return read_given(x, y, gradients, weights, space, context)
-
-
-def _read_local(local: Any, given: Given, has_own_network: bool, has_values: bool) -> bool | None:
-    """Return `None` if both kinds are to compete."""
-    if not (local is None or isinstance(local, bool | np.bool_)):
-        raise ValueError(f"local must be True, False or None, not {brief(local)}.")
-    is_grid = isinstance(given.space, L2 | Sobolev)
-    if local and has_own_network:
-        raise ValueError(
-            "local=True chooses the network: pass no strict, architecture, start or alpha."
-        )
-    if local and not (is_grid or (isinstance(given.space, Euclidean) and given.x.nearest.ndim > 1)):
-        raise ValueError(f"local=True needs a grid, as in space=L2(grid), not {given.space!r}.")
-    # With a context, an integral cannot be made zero at the mean of x.
-    may_compete = is_grid and not has_own_network and (has_values or given.context is None)
-    return None if local is None and may_compete else bool(local)
 
 
 def _standardised(
@@ -309,7 +244,7 @@ def _trainer(
     table: Table,
     shape: Shape,
     standard: Standard,
-    settings: _Settings,
+    settings: Settings,
     rng: np.random.Generator,
     mesh: Mesh | None,
     progress: bool,
@@ -347,7 +282,7 @@ def _train(
     shape: Shape,
     architecture: Architecture | None,
     start: Model | None,
-    settings: _Settings,
+    settings: Settings,
 ) -> Trained:
     objective = trainer.objective
     dim = trainer.standard.points.shape[1]
@@ -414,13 +349,3 @@ def _checked_on_values(
         pulls = trainer.objective.loss_slopes(standard.values, residuals / (standard.y_scale or 1))
         warn_if_too_steep(samples, shape, standard, residuals, pulls, is_shrunk=True)
     return report
-
-
-def _generator(key: Array | None) -> np.random.Generator:
-    try:
-        words = jax.random.key_data(jax.random.key(0) if key is None else key)
-    except TypeError:
-        words = None
-    if words is None or words.ndim != 1:
-        raise ValueError(f"key must be one key like jax.random.key(0), not {brief(key)}.")
-    return np.random.default_rng(np.asarray(words))
