@@ -1,5 +1,7 @@
 """The Lipschitz bounds' slack and the audits' speed: `python -m benchmarks.certificates`."""
 
+from functools import partial
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -79,7 +81,58 @@ def audits():
         measure.print_row(count, dim, chords, *map(round, times), times[1] / times[0])
 
 
+def network(weights, x):
+    hidden = jax.nn.softplus(weights["first"] @ x + weights["biases"][0])
+    hidden = weights["middle"] @ hidden + weights["skips"] @ x + weights["biases"][1]
+    return weights["last"] @ jax.nn.softplus(hidden)
+
+
+def free_networks(count, dim, slack, width=16):
+    """They are convex with no `slack`, which is how far their inner weights may fall below zero."""
+    rng = np.random.default_rng(0)
+    weights = {
+        "first": rng.normal(size=(count, width, dim)) / dim**0.5,
+        "skips": rng.normal(size=(count, width, dim)) / dim**0.5,
+        "biases": rng.normal(size=(count, 2, width)),
+        "middle": (abs(rng.normal(size=(count, width, width))) - slack) / width,
+        "last": (abs(rng.normal(size=(count, width))) - slack) / width,
+    }
+    return jax.tree.map(np.float32, weights)
+
+
+def by_audit(weights, points):
+    return ~cnfjax.audit(partial(network, weights), points, key=KEY).passed
+
+
+def by_hessians(weights, points):
+    spectra = jnp.linalg.eigvalsh(jax.vmap(jax.hessian(partial(network, weights)))(points))
+    return spectra.min() < -1e-5 * abs(spectra).max()
+
+
+def by_midpoints(weights, points):
+    a, b = points[jax.random.randint(KEY, (2, 2**16), 0, len(points))]
+    values = jax.vmap(jax.vmap(partial(network, weights)))(jnp.stack([a, (a + b) / 2, b]))
+    return (values[1] - (values[0] + values[2]) / 2).max() > 1e-5 * abs(values).max()
+
+
+def catches():
+    checks = {"audit": by_audit, "Hessians": by_hessians, "midpoints": by_midpoints}
+    times = (f"{name}, ms" for name in checks)
+    measure.print_header("d", "slack", *checks, "by Hessians alone", *times)
+    for dim, slacks in (8, (0, 0.2, 0.3, 0.4)), (24, (0, 0.03, 0.1)):
+        points = np.float32(np.random.default_rng(1).normal(size=(2048, dim)))
+        sweeps = {name: jax.jit(jax.vmap(check, (0, None))) for name, check in checks.items()}
+        for slack in slacks:
+            weights = free_networks(50, dim, slack)
+            calls = {name: partial(sweep, weights, points) for name, sweep in sweeps.items()}
+            flags, seconds = measure.race(calls, rounds=2)
+            counts = [*flags.values(), flags["Hessians"] & ~flags["audit"]]
+            times = (round(1e3 * time / 50, 1) for time in seconds.values())
+            measure.print_row(dim, slack, *(int(count.sum()) for count in counts), *times)
+
+
 if __name__ == "__main__":
     measure.print_machine()
     bounds()
     audits()
+    catches()

@@ -8,6 +8,7 @@ import argparse
 import json
 import os
 import time
+import traceback
 from functools import partial
 from pathlib import Path
 
@@ -74,6 +75,31 @@ def with_torch(x, slopes, intercepts):
     return lambda: torch.cat(
         [(rows @ planes).amax(1) for rows in x.split(2**30 // len(slopes))]
     ).cpu()
+
+
+def time_against_tiles(small):
+    size, ours = (200, "dense") if small else (2**20, "gpu")
+    for dim in (2,) if small else (2, 8, 32):
+        table = measure.random_table(size, dim)
+        calls = {
+            "gpu": measure.compiled(partial(max_affine, implementation=ours), *table)[0],
+            "tiled XLA": measure.compiled(with_tiled_xla, *table)[0],
+        }
+        results, seconds = measure.race(calls, rounds=2)
+        yield {
+            f"d, at {size:,} squared": dim,
+            "speed-up on tiled XLA": seconds["tiled XLA"] / seconds["gpu"],
+            "error": max(measure.check(name, results[name], *table) for name in calls),
+        }
+
+
+def check_long_launch(small):
+    """So many rows take more than 2^16 tiles, which only a grid's first axis can hold."""
+    rows, ours = (300, "dense") if small else (2**23 + 1000, "gpu")
+    for dim in (2,) if small else (2, 32):
+        table = measure.random_table(500, dim, rows=rows)
+        values = max_affine(*table, implementation=ours)
+        yield {f"d, at {rows:,} rows": dim, "error": measure.check(ours, values, *table)}
 
 
 def time_kernel(small):
@@ -208,8 +234,18 @@ def time_denoising(small):
         }
 
 
-STEPS = check_results, time_kernel, time_reconstruction, time_networks, time_fit, time_calculus
-STEPS += (time_denoising,)
+# The first two hold the checks and the figures that matter most.
+STEPS = (
+    check_results,
+    time_against_tiles,
+    check_long_launch,
+    time_kernel,
+    time_reconstruction,
+    time_networks,
+    time_fit,
+    time_calculus,
+    time_denoising,
+)
 
 
 def main(arguments=None):
@@ -223,16 +259,23 @@ def main(arguments=None):
     measure.print_machine()
     machine = {"device": jax.devices()[0].device_kind, "jax": jax.__version__}
     options.output.parent.mkdir(parents=True, exist_ok=True)
+    failed = []
     with options.output.open("w") as output:
         for step in STEPS:
-            for number, result in enumerate(step(options.small)):
-                if number == 0:
-                    measure.print_header(*result)
-                measure.print_row(*result.values())
-                print(
-                    json.dumps({"step": step.__name__} | machine | result), file=output, flush=True
-                )
+            label = {"step": step.__name__} | machine
+            try:
+                for number, result in enumerate(step(options.small)):
+                    if number == 0:
+                        measure.print_header(*result)
+                    measure.print_row(*result.values())
+                    print(json.dumps(label | result), file=output, flush=True)
+            except Exception as error:  # time on a GPU is too scarce to lose the other steps
+                traceback.print_exc()
+                print(json.dumps(label | {"failed": repr(error)}), file=output, flush=True)
+                failed.append(step.__name__)
     print(f"\nIn all, {time.perf_counter() - start:.0f} s")
+    if failed:
+        raise SystemExit(f"These steps failed: {', '.join(failed)}")
 
 
 if __name__ == "__main__":

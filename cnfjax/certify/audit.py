@@ -13,6 +13,7 @@ from jax.typing import ArrayLike
 from cnfjax.arguments import finite_array, positive_integer, positive_number
 from cnfjax.certify.ascent import ascend
 from cnfjax.certify.audit_problem import audit_problem
+from cnfjax.certify.curvature import bent_chord, has_hessian
 from cnfjax.certify.jensen import Function, columns_of, require_callable
 from cnfjax.certify.sampling import CHORDS_PER_BLOCK, survey
 from cnfjax.kernel import as_floats
@@ -21,6 +22,9 @@ from cnfjax.models import Model
 from cnfjax.models.composition import without_domain
 from cnfjax.spaces import Space
 from cnfjax.spaces.base import batch_shape, read_space
+
+_CHORDS_PER_HESSIAN = 32
+_MOST_HESSIANS = 2048
 
 
 class Witness(NamedTuple):
@@ -63,6 +67,8 @@ def audit(
     """Look for a failure of convexity in the convex hull of some points.
 
     It tests random chords, then moves the most suspect ones to where they come nearest to failing.
+    If `f` has second derivatives, it also looks for negative curvature at and between the points;
+    a witness of that has its middle in the hull, and its ends may lie outside.
     It is a pure function, and its memory does not grow with `chords`.
 
     Args:
@@ -124,11 +130,18 @@ def _audit(
     ascent = lax.stop_gradient(ascend(problem, found.suspects.ends(), tolerance, key))
 
     gaps = jnp.concatenate([found.worst.scores, ascent.gaps])
+    gap = gaps.max()
     ends = jnp.concatenate([found.worst.ends(), ascent.ends], 1)[:, jnp.argmax(gaps)]
+    if has_hessian(problem):
+        count = min(blocks * CHORDS_PER_BLOCK // _CHORDS_PER_HESSIAN, _MOST_HESSIANS)
+        bent_gap, bent_ends = lax.stop_gradient(bent_chord(problem, tolerance, key, count))
+        is_needed = (gap <= tolerance) & (bent_gap > tolerance)
+        gap = jnp.where(is_needed, bent_gap, gap)
+        ends = jnp.where(is_needed, bent_ends, ends)
     a, b = ends.reshape(2, *points.shape[1:])
     return Audit(
-        passed=gaps.max() <= tolerance,
-        max_gap=gaps.max(),
+        passed=gap <= tolerance,
+        max_gap=gap,
         max_slope=jnp.maximum(found.steepest, ascent.steepest),
         witness=Witness(a, b, jnp.asarray(0.5, points.dtype)),
         tolerance=tolerance,

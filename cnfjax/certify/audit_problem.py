@@ -46,6 +46,7 @@ class AuditProblem(NamedTuple):
     """
     Attributes:
         evaluate: From flat points, along any leading axes, to values that should be convex.
+        evaluate_anywhere: The same, without moving them into the box around the `points`.
         points: Flat. Their convex hull is the domain.
         spreads: Each column's range, or 1 if it has none.
         reach: How far the points lie from zero, in those units.
@@ -56,6 +57,7 @@ class AuditProblem(NamedTuple):
     """
 
     evaluate: Callable[[Array], Array]
+    evaluate_anywhere: Callable[[Array], Array]
     points: Array
     spreads: Array
     reach: Array
@@ -90,14 +92,17 @@ def audit_problem(
             f"{elements.shape}, but it gives {output.dtype} values shaped {output.shape}."
         )
 
+    def evaluate_anywhere(stops: Array) -> Array:
+        values = jnp.asarray(batched(stops.reshape(math.prod(stops.shape[:-1]), *element_shape)))
+        return sign * values.astype(points.dtype).reshape(stops.shape[:-1])
+
     def evaluate(stops: Array) -> Array:
         rows = stops.reshape(math.prod(stops.shape[:-1]), -1)
         # Rounding must not push a point out of the domain, where f may be undefined.
         rows = jnp.where(
             rows < low[None], low[None], jnp.where(rows > high[None], high[None], rows)
         )
-        values = jnp.asarray(batched(rows.reshape(-1, *element_shape)))
-        return sign * values.astype(points.dtype).reshape(stops.shape[:-1])
+        return evaluate_anywhere(rows).reshape(stops.shape[:-1])
 
     types = [t for t in (points.dtype, output.dtype) if jnp.issubdtype(t, jnp.floating)]
     spreads = magnitude((high - low)[:, None], 1)[:, 0]
@@ -105,7 +110,9 @@ def audit_problem(
     epsilon = max(float(jnp.finfo(dtype).eps) for dtype in types)
     # A model's terms are no larger than its values and slopes show.
     noise = 0.0 if isinstance(f, Model) else rounding_noise(evaluate, points)
-    return AuditProblem(evaluate, points, spreads, reach, epsilon, noise, tolerance, space)
+    return AuditProblem(
+        evaluate, evaluate_anywhere, points, spreads, reach, epsilon, noise, tolerance, space
+    )
 
 
 def midpoint_gaps(one_end: Array, middle: Array, other_end: Array) -> Array:

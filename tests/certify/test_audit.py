@@ -1,5 +1,7 @@
 """Audits pass what is convex, and find a witness for what is not."""
 
+import functools
+
 import equinox as eqx
 import jax
 import jax.numpy as jnp
@@ -226,3 +228,27 @@ def test_memory_does_not_grow_with_the_chords():
 def test_bad_arguments_are_named(arguments, message):
     with pytest.raises(ValueError, match=message):
         audit(**{"f": CONVEX[0], "points": POINTS, "key": KEY, **arguments})
+
+
+def test_negative_curvature_at_one_extreme_point_is_found_in_any_units():
+    points = np.random.default_rng(2).normal(size=(1500, 6))
+    corner = points[np.linalg.norm(points, axis=1).argmax()]
+    units = np.float32(10.0 ** np.arange(-3, 3))
+
+    def bowl(depth, x):
+        steps = x / units - np.float32(corner)
+        return jnp.square(x / units).sum() + depth * jnp.exp(-jnp.square(steps / 0.02).sum())
+
+    def audited(depth):
+        return audit(functools.partial(bowl, depth), np.float32(points * units), key=KEY)
+
+    found = jax.vmap(audited)(np.float32([0, 0.05]))
+    assert found.passed.tolist() == [True, False]
+    a, b, t = (part[1] for part in found.witness)
+    assert jensen_gap(functools.partial(bowl, 0.05), a, b, t) > found.tolerance[1]
+
+
+def test_curvature_beyond_the_hull_or_across_it_is_no_failure():
+    assert audit(jnp.sin, np.linspace(np.pi, 2 * np.pi, 50, dtype=np.float32), key=KEY).passed
+    in_plane = np.float32(POINTS[:, :2] @ [[1, 0, 1], [0, 1, 0]])
+    assert audit(lambda x: x @ x - 9 * (x[0] - x[2]) ** 2, in_plane, key=KEY).passed

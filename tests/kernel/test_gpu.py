@@ -124,10 +124,25 @@ def test_the_benchmark_runs(tmp_path, monkeypatch):
     monkeypatch.setattr(jax, "clear_caches", lambda: None)  # other tests need theirs
     benchmark.main(["--small", "--output", str(tmp_path / "gpu.jsonl")])
     lines = (tmp_path / "gpu.jsonl").read_text().splitlines()
-    checks, kernel, reconstruction, networks, fitting, calculus = map(json.loads, lines)
+    checks, tiles, launch, kernel, *others = map(json.loads, lines)
+    reconstruction, networks, fitting, calculus, denoising = others
+    assert max(tiles["error"], launch["error"]) < 2e-6
+    assert denoising["steps"] > 0
     assert checks["tied rows, all right"] > 100
     assert kernel["device"] == jax.devices()[0].device_kind
     assert reconstruction["largest error on the samples"] < 1e-5
     assert networks["largest Jensen gap / value"] < 1e-5
     assert 0 < fitting["error"] < 10
     assert calculus["share converged"] == 1
+
+
+def test_a_failing_step_of_the_benchmark_does_not_stop_the_rest(tmp_path, monkeypatch):
+    def broken(small):
+        raise RuntimeError("out of memory")
+
+    monkeypatch.setattr(benchmark, "STEPS", (broken, benchmark.check_long_launch))
+    with pytest.raises(SystemExit, match="failed: broken"):
+        benchmark.main(["--small", "--output", str(tmp_path / "gpu.jsonl")])
+    failure, launch = map(json.loads, (tmp_path / "gpu.jsonl").read_text().splitlines())
+    assert "out of memory" in failure["failed"]
+    assert launch["error"] < 2e-6
