@@ -94,7 +94,7 @@ def time_against_tiles(small):
 
 
 def check_long_launch(small):
-    """So many rows take more than 2^16 tiles, which only a grid's first axis can hold."""
+    """One launch of very many rows, where limits on a grid or on an index would show."""
     rows, ours = (300, "dense") if small else (2**23 + 1000, "gpu")
     for dim in (2,) if small else (2, 32):
         table = measure.random_table(500, dim, rows=rows)
