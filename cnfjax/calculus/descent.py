@@ -15,7 +15,7 @@ from jax import Array, lax
 from cnfjax.calculus.line_search import LineTrial, line_search
 from cnfjax.calculus.linear import MAX_DENSE, conjugate_gradients
 from cnfjax.calculus.problem import ProblemBatch, dot
-from cnfjax.calculus.strips import Columns, InStrips
+from cnfjax.calculus.strips import InStrips, ValuesByProblem
 from cnfjax.calculus.tolerances import accuracy, resolution
 from cnfjax.models.cores.integral import has_integrals
 from cnfjax.models.values import Values
@@ -104,9 +104,9 @@ def smooth_derivatives(problem: ProblemBatch, x: Array) -> tuple[Array, Array]:
         return lax.custom_linear_solve(hessian, sides, iterate, symmetric=True)
 
     def gradient(x: Array) -> Array:
-        return _tangent(problem, Columns(), x)[1] + problem.quadratic_gradient(x)
+        return _tangent(problem, ValuesByProblem(), x)[1] + problem.quadratic_gradient(x)
 
-    value = _value(problem, Columns(), x) + problem.quadratic(x)
+    value = _value(problem, ValuesByProblem(), x) + problem.quadratic(x)
     return lax.custom_root(gradient, x, lambda _, x: x, solve), value - lax.stop_gradient(value)
 
 

@@ -18,7 +18,7 @@ from cnfjax.spaces import Euclidean
 _STRIP = 2**19
 
 
-class Columns(Values):
+class ValuesByProblem(Values):
     """A shift may have a column for each problem."""
 
     def affine(self, matrix: Array | None, constants: Array | None, h: Array) -> Array:
@@ -28,7 +28,7 @@ class Columns(Values):
 
 
 @dataclass(frozen=True)
-class InStrips(Columns):
+class InStrips(ValuesByProblem):
     """Windows hold a field many times over, so they go a few rows at a time.
 
     Only the first derivative in the field is right. If `absolute`, each term counts by its size.

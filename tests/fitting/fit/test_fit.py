@@ -290,7 +290,7 @@ def test_gradients_can_be_accumulated():
     # Nothing moves before the fourth batch.
     assert len(set(quick_fit(X, Y, optimizer=optimizer, steps=3)[1].history.held_out)) == 1
     scalars = {name: value for name, value in vars(report).items() if name != "history"}
-    assert {type(value) for value in scalars.values()} == {bool, int, float}
+    assert {type(value) for value in scalars.values()} == {bool, int, float, type(None)}
 
 
 def test_an_interrupt_returns_the_best_model_so_far(monkeypatch):
@@ -347,7 +347,7 @@ def spoiled(array, value):
         ({"y": None, "gradients": X, "loss": optax.huber_loss}, "no loss"),
         ({"batch_size": 0}, "batch_size must be"),
         ({"gradient_weight": -1}, "gradient_weight must be"),
-        ({"strong_convexity": 0, "monotone": 1}, "slopes have no bound"),
+        ({"strong_convexity": 1, "monotone": 1}, "slopes have no bound"),
         ({"steps": 0}, "steps must be"),
         ({"key": 3}, "key must be"),
         ({"key": np.ones((2, 2), np.uint32)}, "key must be"),

@@ -28,7 +28,7 @@ _CELLS_PER_CALL = 2**15
 _READINGS = 3
 
 
-class Loss(eqx.Module):
+class FieldLoss(eqx.Module):
     """
     Attributes:
         layout: Some parameters of each network.
@@ -74,7 +74,7 @@ class _Linear(NamedTuple):
 
 
 @functools.partial(jax.vmap, in_axes=(None, None, 0))
-def _losses(loss: Loss, flat: Array, row: Fields) -> tuple[Array, Array]:
+def _losses(loss: FieldLoss, flat: Array, row: Fields) -> tuple[Array, Array]:
     """Return the loss and the squared error."""
     predicted, errors = loss.predict(flat, row)
     square = jnp.square(predicted - row.values) if loss.has_values else jnp.square(errors).mean()
@@ -82,7 +82,7 @@ def _losses(loss: Loss, flat: Array, row: Fields) -> tuple[Array, Array]:
 
 
 @functools.partial(jax.vmap, in_axes=(None, None, 0, 0))
-def _linearised(loss: Loss, flat: Array, row: Fields, sketch: Array) -> _Linear:
+def _linearised(loss: FieldLoss, flat: Array, row: Fields, sketch: Array) -> _Linear:
     """The slope is exact. The matrix sees the gradient along the random rows of `sketch`."""
 
     def readings(flat: Array) -> tuple[Array, Array]:
@@ -104,8 +104,8 @@ def _linearised(loss: Loss, flat: Array, row: Fields, sketch: Array) -> _Linear:
 
 
 @dataclasses.dataclass(frozen=True)
-class Objective:
-    loss: Loss
+class FieldObjective:
+    loss: FieldLoss
     fields: Fields
     weights: Floats
 

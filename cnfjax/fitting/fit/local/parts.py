@@ -68,7 +68,7 @@ class Network(eqx.Module):
         return self.gain * (shares.astype(x.dtype) * densities).sum()
 
 
-class Part(NamedTuple):
+class LocalPart(NamedTuple):
     """A network, and the frame and the units of the model that it makes."""
 
     network: Network
@@ -101,7 +101,7 @@ def _core(network: Network, raw: Any) -> Any:
 
 def density(
     stencil: Stencil, is_rich: bool, fields: Fields, samples: Samples, standard: Standard
-) -> Part | None:
+) -> LocalPart | None:
     """Return `None` if no density of this order is sure to have the stated shape."""
     shape = _shape_of_density(stencil, samples.stated)
     if shape is None:
@@ -137,10 +137,10 @@ def density(
     arrays = jax.tree.map(fields.x.dtype.type, (np.diag(1 / spreads), 0 * spreads, limits, gain))
     frame: Any = {"origin": origin, "space": shape.space, "x": samples.x._replace(columns=None)}
     samples = dataclasses.replace(samples, offset=0.0, stated=shape, basis=None, **frame)
-    return Part(Network(_with_context(terms, fields), stencil, *arrays), samples, standard)
+    return LocalPart(Network(_with_context(terms, fields), stencil, *arrays), samples, standard)
 
 
-def global_part(fields: Fields, samples: Samples, standard: Standard) -> Part:
+def global_part(fields: Fields, samples: Samples, standard: Standard) -> LocalPart:
     """It reads the first principal axes, and so can hold a load, or a penalty on a mean."""
     count = min(standard.points.shape[1], max(4, len(fields.x) // 16), _MOST_AXES)
     spread = np.sqrt(np.square(standard.points[:, :count]).mean()) or 1
@@ -154,7 +154,7 @@ def global_part(fields: Fields, samples: Samples, standard: Standard) -> Part:
     terms = _with_context(Smooth(((1, 4),), ((2, 1), (1, 2)), accelerated=True), fields)
     matrix, shift = jax.tree.map(fields.x.dtype.type, (matrix, shift))
     network = Network(terms, None, matrix, shift, limits, None)
-    return Part(network, dataclasses.replace(samples, offset=0.0, stated=stated), standard)
+    return LocalPart(network, dataclasses.replace(samples, offset=0.0, stated=stated), standard)
 
 
 def _with_context(terms: Smooth, fields: Fields) -> Smooth | Contextual:

@@ -15,8 +15,8 @@ from cnfjax.arrays import Floats
 from cnfjax.data.table import Table
 from cnfjax.fitting.fit.folds import Fold
 from cnfjax.fitting.fit.local.fields import Fields, about_level
-from cnfjax.fitting.fit.local.objective import Loss, Objective
-from cnfjax.fitting.fit.local.parts import Part, density, global_part
+from cnfjax.fitting.fit.local.objective import FieldLoss, FieldObjective
+from cnfjax.fitting.fit.local.parts import LocalPart, density, global_part
 from cnfjax.fitting.fit.marquardt import Iterate, iterates
 from cnfjax.fitting.fit.selection import Trained, Trainer
 from cnfjax.fitting.fit.stacks import Run
@@ -46,9 +46,9 @@ _FULL = _Effort(70, 2**19, 500)
 _LAST = _Effort(5, math.inf, 0)
 
 
-class Candidate(NamedTuple):
-    parts: tuple[Part, ...]
-    objective: Objective
+class LocalCandidate(NamedTuple):
+    parts: tuple[LocalPart, ...]
+    objective: FieldObjective
 
     @property
     def order(self) -> int:
@@ -63,7 +63,7 @@ class Candidate(NamedTuple):
 class Local(NamedTuple):
     """The `core` of each run's checkpoint holds flat parameters."""
 
-    candidate: Candidate
+    candidate: LocalCandidate
     trained: Trained
 
     def model(self, table: Table, context: Any, is_zeroed: bool) -> Model:
@@ -137,7 +137,7 @@ class Search:
         if sum(map(self._score, runs)) < limits.sum():
             yield Local(candidate, Trained.by_merit(sorted(runs, key=lambda run: run.best.error)))
 
-    def _pilot(self) -> tuple[Candidate, Run] | None:
+    def _pilot(self) -> tuple[LocalCandidate, Run] | None:
         """Try each order briefly on the same rows, and then the best with a global part."""
         parts = filter(None, (self._density(order, False) for order in range(3)))
         candidates = [self._candidate(part) for part in parts]
@@ -145,7 +145,7 @@ class Search:
             return None
         fold = self.trainer.shuffle.fold(0, 2)
 
-        def tried(candidate: Candidate) -> tuple[Candidate, Run]:
+        def tried(candidate: LocalCandidate) -> tuple[LocalCandidate, Run]:
             start = _flat(candidate.objective.loss.layout)
             return candidate, self._run(candidate, start, start, fold, _PILOT)
 
@@ -161,7 +161,7 @@ class Search:
             return None
         return density(stencil, is_rich, self.fields, self.table.summary, self.trainer.standard)
 
-    def _members(self, candidates: list[Candidate], folds: list[Fold]) -> list[Run]:
+    def _members(self, candidates: list[LocalCandidate], folds: list[Fold]) -> list[Run]:
         starts = [self._start(candidate.parts) for candidate in candidates]
         return self._in_threads(self._member, candidates, starts, folds)
 
@@ -174,7 +174,7 @@ class Search:
                 self.trainer.interrupted = True  # which ends the other threads' runs
                 raise
 
-    def _candidate(self, *parts: Part) -> Candidate:
+    def _candidate(self, *parts: LocalPart) -> LocalCandidate:
         fields = self.fields
         metric: Any = None
         if fields.partials is not None:
@@ -187,15 +187,15 @@ class Search:
         networks = tuple(part.network for part in parts)
         has_values = self.gradient_weight is not None
         user_loss = self.trainer.objective.user_loss
-        loss = Loss(networks, self._start(parts), user_loss, metric, has_values)
-        return Candidate(
-            parts, Objective(jax.device_put(loss), fields, self.trainer.shuffle.weights)
+        loss = FieldLoss(networks, self._start(parts), user_loss, metric, has_values)
+        return LocalCandidate(
+            parts, FieldObjective(jax.device_put(loss), fields, self.trainer.shuffle.weights)
         )
 
-    def _start(self, parts: tuple[Part, ...]) -> tuple[Any, ...]:
+    def _start(self, parts: tuple[LocalPart, ...]) -> tuple[Any, ...]:
         return tuple(part.network.start(self.trainer.rng) for part in parts)
 
-    def _member(self, candidate: Candidate, raw: Any, fold: Fold) -> Run:
+    def _member(self, candidate: LocalCandidate, raw: Any, fold: Fold) -> Run:
         start = _flat(raw)
         run = self._run(candidate, start, start, fold, _FULL)
         if self._rows(candidate, _FULL) >= fold.others:
@@ -205,7 +205,7 @@ class Search:
         return last._replace(history=np.vstack([run.history, later[1:]]))
 
     def _run(
-        self, candidate: Candidate, start: Floats, mean: Floats, fold: Fold, effort: _Effort
+        self, candidate: LocalCandidate, start: Floats, mean: Floats, fold: Fold, effort: _Effort
     ) -> Run:
         count = self._rows(candidate, effort)
         held_out = np.arange(fold.start, fold.end)[:count]
@@ -221,7 +221,7 @@ class Search:
         history = np.array([(step, *iterate[1:]) for step, iterate in enumerate(path)])
         return Run(Checkpoint(best.flat, best.error, best.training_error, square), history, fold)
 
-    def _rows(self, candidate: Candidate, effort: _Effort) -> int:
+    def _rows(self, candidate: LocalCandidate, effort: _Effort) -> int:
         rows = max(effort.rows, effort.cells / candidate.objective.work)
         return int(min(rows, len(self.fields.x)))
 
