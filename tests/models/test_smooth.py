@@ -66,6 +66,8 @@ def test_a_quadratic_has_no_constant_and_always_a_minimum(x64):
 
     flat = jax.tree.map(np.array, init_smooth(KEY, 2, strong_convexity=0))
     flat.unconstrained["quadratic"][:, 1] = 0
+    core = flat.convex_core
+    flat = type(core)(core.slope, core.intercept, core.terms[:-1])  # without the power
     assert minimize(flat + MaxAffine([[9.0, 0]], [0.0])).status == "optimal"
     assert minimize(flat + MaxAffine([[0, 9.0]], [0.0])).status == "unbounded"
 
