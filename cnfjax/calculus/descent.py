@@ -1,6 +1,6 @@
-"""The prox of a large smooth integral, by L-BFGS: it takes a tenth of Newton's passes over a field.
+"""The prox of a large smooth integral, by L-BFGS, which needs one pass over the field a step.
 
-The objective is strongly convex, so its gradient alone bounds the error. See Liu and Nocedal, "On
+The objective is strongly convex, so its gradient alone bounds the gap. See Liu and Nocedal, "On
 the limited memory BFGS method for large scale optimization", Math. Program. 45 (1989).
 """
 

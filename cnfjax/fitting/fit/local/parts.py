@@ -31,6 +31,7 @@ from cnfjax.spaces import Euclidean, Weighted
 # The integral's bound is proven again, with other rounding.
 _ROOM = 1e-3
 _MOST_AXES = 48
+# Taken off the raw log-weights of all terms but the full norm, at the start.
 _QUIET = 0.3
 
 
