@@ -37,6 +37,8 @@ benchmarks: $(VENV)/.benchmarks $(VENV)/.prices build/klax/.installed build/lpcf
 	$(BIN)/python -m benchmarks.dense
 	$(BIN)/python -m benchmarks.pruning
 	$(BIN)/python -m benchmarks.reconstruction
+	$(BIN)/python -m benchmarks.drivers
+	$(BIN)/python -m benchmarks.refits
 	$(BIN)/python -m benchmarks.loops
 	$(BIN)/python -m benchmarks.regression $(DATA:%=--data %)
 	$(BIN)/python -m benchmarks.bounds

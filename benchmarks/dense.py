@@ -5,6 +5,7 @@ from functools import partial
 import faiss
 import jax
 import numpy as np
+import threadpoolctl
 from pykeops.numpy import LazyTensor
 
 from benchmarks import measure
@@ -34,6 +35,8 @@ def with_keops(rows, planes):
 
 def main():
     measure.print_machine()
+    for pool in threadpoolctl.ThreadpoolController().select(user_api="blas").info():
+        print("{prefix} {version}: the {architecture} kernel, {num_threads} threads".format(**pool))
     value = partial(max_affine, implementation="dense")
     gradient = jax.value_and_grad(lambda *table: value(*table).sum(), (0, 1, 2))
     measure.print_header(

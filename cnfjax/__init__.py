@@ -14,7 +14,7 @@ from cnfjax.fitting.cuts import SimplificationReport, from_cuts, simplify
 from cnfjax.fitting.fit.driver import fit
 from cnfjax.fitting.fit.report import FitReport, History
 from cnfjax.fitting.fit.ridge import self_tuning_ridge
-from cnfjax.fitting.hull import HullReport, convex_hull
+from cnfjax.fitting.hull.driver import HullReport, convex_hull
 from cnfjax.fitting.nets import Recipe, ball_net, box_net, simplex_net, uniform_recipe
 from cnfjax.fitting.reconstruct.driver import reconstruct
 from cnfjax.fitting.reconstruct.report import ReconstructionReport

@@ -28,6 +28,8 @@ def as_columns(value: Any) -> Columns | None:
     """Split a frame, a record array, a mapping or a list of rows with the same labels."""
     if isinstance(value, Columns):
         return value
+    if value is None or type(value) in (int, float):
+        return None
     if isinstance(value, np.ndarray | np.generic):
         return _columns((name, value[name]) for name in value.dtype.names or ())  # type: ignore[index]
     if is_pandas_dataframe(value) or isinstance(value, Mapping):

@@ -10,7 +10,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from cnfjax.arrays import Floats
+from cnfjax.arrays import Floats, by_column
 
 SINGLE = float(np.finfo(np.float32).eps)
 DOUBLE = float(np.finfo(np.float64).eps)
@@ -67,8 +67,8 @@ def check_resolution(name: str, array: Floats) -> None:
 
 def too_narrow_for(x: Floats, y: Floats) -> tuple[str, ...]:
     """Name what JAX's 32-bit types cannot hold of a model of these flat samples."""
-    size = np.abs(x).max(0)
-    spread = (x - x[0]).std(0)  # exactly zero for a constant, however its mean rounds
+    size = by_column(np.max, abs(x))
+    spread = by_column(np.std, x - x[0])  # exactly zero for a constant, however its mean rounds
     is_blurred = (SINGLE * size > _BLUR * spread) & (spread > 16 * DOUBLE * size)
     found = {
         "float32 inputs": is_blurred.any(),

@@ -237,7 +237,7 @@ REFUSALS = [
     ),
     (
         {"export_numpy", "argmin"},
-        {"hull", "bounded hull"},
+        {"hull"},
         "hull",
         "A value is an optimum, and has no formula.",
     ),

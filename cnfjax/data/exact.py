@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from cnfjax.arrays import Floats, Indices
+from cnfjax.arrays import Floats, Indices, by_column
 from cnfjax.data import contradictions
 from cnfjax.data.samples import Samples
 from cnfjax.kernel.host import HostKernel
@@ -27,7 +27,7 @@ def check_slopes(
     """
     lengths = np.linalg.norm(samples.space.riesz_map(partials), axis=1)
     longest = float(lengths.max())
-    sizes = np.abs(partials).max(0)
+    sizes = by_column(np.max, abs(partials))
     if shape.lipschitz is not None:
         steps_of_any_type = np.maximum(steps, SINGLE * sizes)[None]
         rounding = 2 * np.linalg.norm(samples.space.riesz_map(steps_of_any_type))
@@ -37,7 +37,7 @@ def check_slopes(
         return longest
     excess = np.abs(partials - partials.clip(shape.low, shape.high))
     # A column of zeros has no size of its own, but its noise changes no value visibly.
-    is_visible = excess * np.ptp(samples.centred, axis=0) > _NOISE * np.ptp(samples.values)
+    is_visible = excess * by_column(np.ptp, samples.centred) > _NOISE * np.ptp(samples.values)
     is_visible |= excess > _NOISE * sizes.max()
     stray = (excess > 4 * steps + _NOISE * sizes) & is_visible
     if stray.any():

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from cnfjax.arguments import finite_array, integer_remainders, real_array, with_remainders
-from cnfjax.arrays import Floats
+from cnfjax.arrays import Floats, by_column
 from cnfjax.labels import as_columns, column_names, in_column_order
 from cnfjax.precision import DOUBLE, SINGLE, relative_rounding
 
@@ -31,7 +31,10 @@ class Numbers(NamedTuple):
 
     def take(self, rows: Any) -> "Numbers":
         """These rows, flat."""
-        nearest, remainders = (a.reshape(len(a), -1)[rows] for a in self[:2])
+        flat = [a.reshape(len(a), -1) for a in self[:2]]
+        is_indices = isinstance(rows, np.ndarray) and rows.dtype.kind == "i"
+        # `take` is several times as fast as an index.
+        nearest, remainders = (a.take(rows, 0) if is_indices else a[rows] for a in flat)
         return self._replace(nearest=nearest, remainders=remainders)
 
     @property
@@ -60,13 +63,15 @@ class Numbers(NamedTuple):
         # An origin that float32 holds exactly stays in place when JAX rounds the model.
         with np.errstate(over="ignore"):
             single = mean.astype(np.float32).astype(np.float64)
-        mean = np.where(abs(single - mean) <= _REACH * np.ptp(self.nearest, axis=0), single, mean)
+        reach = _REACH * by_column(np.ptp, self.nearest)
+        mean = np.where(abs(single - mean) <= reach, single, mean)
         ratios = self.nearest / np.where(mean == 0, np.inf, mean)
-        return np.where(((ratios >= 0.5) & (ratios <= 2)).all(0), mean, 0) if exact else mean
+        is_exact = by_column(np.all, (ratios >= 0.5) & (ratios <= 2))
+        return np.where(is_exact, mean, 0) if exact else mean
 
     def sizes(self, origin: Floats) -> Floats:
         """What rounding is relative to. Integers are rounded only after they are centred."""
-        return np.abs(self.minus(np.where(self.precision == 0, origin, 0))).max(0)
+        return by_column(np.max, abs(self.minus(np.where(self.precision == 0, origin, 0))))
 
     def steps(self, origin: Floats) -> Floats:
         """For each column, a bound on the spacing of the numbers that it was rounded to."""
@@ -77,8 +82,8 @@ class Numbers(NamedTuple):
 
         That excludes integers, and columns whose whole range is no more than such noise.
         """
-        steps = SINGLE * np.abs(self.nearest).max(0)
-        ranges = np.ptp(self.nearest, axis=0)
+        steps = SINGLE * by_column(np.max, abs(self.nearest))
+        ranges = by_column(np.ptp, self.nearest)
         return steps / np.where((self.precision > 0) & (ranges > 2 * steps), ranges, np.inf)
 
 

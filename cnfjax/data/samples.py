@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from cnfjax.arrays import Floats, Indices
+from cnfjax.arrays import Floats, Indices, by_column
 from cnfjax.data.dependence import DependenceTest
 from cnfjax.data.numbers import Numbers
 from cnfjax.data.whitening import Whitening, whiten
@@ -139,7 +139,7 @@ class Samples:
         evidence = DependenceTest.of(self.starts_of_distinct_points(), self.values, self.weights)
         whitening = whiten(self.points, self.point_step, evidence)
         # A column that varies only in the last places of a short type counts if y depends on it.
-        spreads = self.points.std(0)
+        spreads = by_column(np.std, self.points)
         is_faint = (spreads <= 2 * self.point_step) & (spreads > 16 * DOUBLE * self.point_size)
         if is_faint.any():
             faint = (self.points - self.points.mean(0))[evidence.rows][:, is_faint]
@@ -212,7 +212,8 @@ class Samples:
     def data_rounding(self, slopes: Floats) -> float:
         """How far rounding to the data's types can lift a plane of such a slope above a sample."""
         error = self.value_step + (np.abs(slopes) @ self.point_step).max()
-        error += 0 if self.partials is None else self.gradient_step @ np.ptp(self.centred, axis=0)
+        if self.partials is not None:
+            error += self.gradient_step @ by_column(np.ptp, self.centred)
         return self._capped(error) + _SOLVER_ACCURACY * float(np.ptp(self.values))
 
     @property
@@ -233,7 +234,7 @@ class Samples:
             # A slope is taken to cross the range of the values a few times over that of a column.
             through_x = 4 * spread * np.linalg.norm(shares)
         else:
-            rises = np.abs(self.partials) * np.ptp(self.centred, axis=0)
+            rises = np.abs(self.partials) * by_column(np.ptp, self.centred)
             through_x = (rises @ (shares + SINGLE)).max()
         single = self._capped(spread * self.y.single_shares()[0] + through_x)
         return float(_ROUNDINGS * _NOISE * spread + single)
@@ -251,7 +252,7 @@ class Samples:
 
     def model_rounding(self, slopes: Floats) -> float:
         """How far storing and evaluating such planes can move them at a sample."""
-        reach = np.abs(self.points).max(0)
+        reach = by_column(np.max, abs(self.points))
         terms = (len(reach) + 16) * reach + (1 if self.space.is_diagonal else 16) * self.point_size
         size = (np.abs(slopes) @ terms).max() + abs(self.offset) + 2 * np.abs(self.values).max()
         return float(DOUBLE * size)
@@ -267,8 +268,16 @@ class Samples:
 
 def distinct_rows(table: Floats) -> tuple[Indices, Indices]:
     """The first index of each distinct row, in lexicographic order, and each row's place there."""
-    order = np.lexsort(table.T[::-1])  # several times faster than np.unique along an axis
-    starts = run_starts(table[order])
+    order = table[:, 0].argsort()
+    is_start = np.ones(len(table), bool)
+    firsts = table[order, 0]
+    is_start[1:] = firsts[1:] != firsts[:-1]
+    # Sorting by every column is slow, and only rows that share their first entry need it.
+    is_tied = ~(is_start & np.roll(is_start, -1))
+    tied = np.sort(order[is_tied])
+    order[is_tied] = tied = tied[np.lexsort(table[tied].T[::-1])]
+    is_start[np.flatnonzero(is_tied)[1:]] = (table[tied[1:]] != table[tied[:-1]]).any(1)
+    starts = np.flatnonzero(is_start)
     places = np.empty_like(order)
     places[order] = np.repeat(np.arange(len(starts)), np.diff(starts, append=len(table)))
     return order[starts], places

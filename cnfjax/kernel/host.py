@@ -4,8 +4,8 @@ A new number of rows or planes compiles nothing: small tables are searched in Nu
 are padded to one of a few sizes.
 """
 
+import math
 from collections.abc import Callable, Iterable
-from functools import partial
 from typing import Any, NamedTuple
 
 import jax
@@ -15,11 +15,13 @@ from jax.sharding import Mesh
 
 from cnfjax.arrays import Floats, Indices
 from cnfjax.kernel.api import Implementation, argmax_affine
-from cnfjax.precision import run_in_float64
+from cnfjax.precision import run_in_float64, unseen
 from cnfjax.progress import Track, untracked
 
 # Few enough for a progress bar to move, and enough for pruning to pay.
 _ROWS_PER_CALL = 2**18
+# Each call of a pruned search orders the planes again, so in few dimensions it takes more rows.
+_FEW_DIMENSIONS = 4
 # Up to this many scores, NumPy is done before the kernel has compiled.
 _SMALL_TABLE = 2**27
 # With so few planes, copying the rows to JAX and back costs as much as the kernel saves.
@@ -50,7 +52,7 @@ class HostKernel(NamedTuple):
             planes = _search_in_numpy(x, slopes, intercepts)
         else:
             planes = self._search_in_jax(x, slopes, intercepts, stage)
-        return np.einsum("nd,nd->n", x, slopes[planes]) + intercepts[planes], planes
+        return np.einsum("nd,nd->n", x, slopes.take(planes, 0)) + intercepts[planes], planes
 
     def max_affine(self, x: Any, slopes: Any, intercepts: Any) -> Any:
         """Return what `cnfjax.max_affine` would, with NaN in the same places."""
@@ -59,15 +61,28 @@ class HostKernel(NamedTuple):
             values[~(np.isfinite(slopes).all() & np.isfinite(x).all(1))] = np.nan
         return values
 
-    def in_parts(self, function: Callable[[Any], jax.Array], rows: Any, stage: str) -> np.ndarray:
-        """Apply a JAX function of rows with x64 on, in equal parts, which compile once."""
-        calls = max(1, -(-len(rows) // _ROWS_PER_CALL))
+    def in_parts(
+        self,
+        function: Callable[..., jax.Array],
+        shared: Any,
+        rows: Any,
+        stage: str,
+        factor: int = 1,
+    ) -> np.ndarray:
+        """Apply `function(part, shared)` with x64 on, to equal parts, which compile once.
+
+        `shared` is copied to the device once. A part may be `factor` times the usual size.
+        """
+        if self.mesh is None:
+            with jax.enable_x64(True), jax.core.eval_context():
+                shared = jax.device_put(unseen(shared))
+        calls = max(1, -(-len(rows) // (factor * _ROWS_PER_CALL)))
         height = _padded_size(-(-len(rows) // calls))
         parts: Iterable[Any] = np.resize(rows, (calls, height, *rows.shape[1:]))
 
         def gathered(part: np.ndarray) -> Any:
             # With a mesh, some of the result may be on other hosts.
-            result = function(part)
+            result = function(part, shared)
             return result if self.mesh is None else process_allgather(result, tiled=True)
 
         found = [run_in_float64(gathered, part) for part in self.track(parts, stage)]
@@ -75,14 +90,25 @@ class HostKernel(NamedTuple):
 
     def _search_in_jax(self, x: Floats, slopes: Floats, intercepts: Floats, stage: str) -> Indices:
         spare = _padded_size(len(slopes)) - len(slopes)
-        search = partial(
-            argmax_affine,
-            slopes=np.pad(slopes, ((0, spare), (0, 0)), mode="edge"),
-            intercepts=np.pad(intercepts, (0, spare), constant_values=-np.inf),
-            implementation=self.implementation,
-            mesh=self.mesh,
+        planes = (
+            np.pad(slopes, ((0, spare), (0, 0)), mode="edge"),
+            np.pad(intercepts, (0, spare), constant_values=-np.inf),
         )
-        return self.in_parts(search, x, stage).astype(np.intp)
+
+        def search(rows: Floats, planes: Any) -> jax.Array:
+            return argmax_affine(rows, *planes, implementation=self.implementation, mesh=self.mesh)
+
+        factor = 4 if x.shape[1] <= _FEW_DIMENSIONS else 1
+        return self.in_parts(search, planes, x, stage, factor).astype(np.intp)
+
+
+def max_at_one_row(x: Any, slopes: Any, intercepts: Any) -> Any:
+    """`HostKernel.max_affine` for a table that is small enough to hold."""
+    products = x @ slopes.T
+    # This sum is finite unless an entry is not, or is huge.
+    if not math.isfinite(np.vdot(products, products)):
+        return HostKernel().max_affine(x, slopes, intercepts)
+    return (products + intercepts).max(1)
 
 
 def _search_in_numpy(x: Floats, slopes: Floats, intercepts: Floats) -> Indices:

@@ -3,8 +3,6 @@
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-from jax import Array
-
 from cnfjax.numerics import contract
 
 
@@ -33,7 +31,7 @@ class AffineMap(NamedTuple):
     def only_scales(self) -> bool:
         return self.transpose is _unchanged and self.shift is None
 
-    def planes(self, slopes: Array, intercepts: Array) -> tuple[Array, Array]:
+    def planes(self, slopes: Any, intercepts: Any) -> tuple[Any, Any]:
         """The new slopes and intercepts, of those shaped (..., d) and (...)."""
         if self.shift is not None:
             intercepts = intercepts + contract("...d,d->...", slopes, self.shift)

@@ -87,6 +87,9 @@ class Model(eqx.Module):
     def __call__(self, x: ArrayLike, context: ArrayLike | None = None) -> Any:
         return Operators.apply(self, x, context=context)
 
+    # Equinox would wrap each method in a pytree, which takes longer than a small model's formula.
+    __getattribute__ = object.__getattribute__
+
     # Without this, NumPy would take a model for an entry of an array.
     __array_ufunc__ = None
 

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from cnfjax.models.ranges import EXTENDED
-from cnfjax.numerics import contract, frozen, in_one_precision, namespace
+from cnfjax.numerics import contract, frozen, in_batches, in_one_precision, namespace
 from cnfjax.solvers.region import FEASIBLE, Region
 
 # A sum of products is trusted to this many roundings of its terms.
@@ -42,10 +42,14 @@ class Domain(eqx.Module):
             if bound is not None:
                 misses.append(sign * (x - bound[None]) - epsilon * abs(x))
         matrix, limits = domain._rows(with_box=False)
-        if matrix is not None:
+
+        def beyond_rows(x: Any) -> Any:
             terms = contract("bd,md->bm", abs(x), abs(matrix)) + abs(finite(limits))[None]
             heights = contract("bd,md->bm", x, matrix) - limits[None]
-            misses.append(heights - row_tolerance(epsilon) * terms)
+            return (heights - row_tolerance(epsilon) * terms).max(1, initial=-np.inf)
+
+        if matrix is not None:
+            misses.append(in_batches(beyond_rows, x, 1 + len(matrix))[:, None])
         return xp.hstack(misses).max(1, initial=-np.inf)
 
     def pulled_back(self, matrix: Any, shift: Any) -> Self:

@@ -13,11 +13,11 @@ from jax.typing import ArrayLike
 
 from cnfjax.arrays import Floats
 from cnfjax.kernel import Implementation, max_affine, search_named, sharded
-from cnfjax.kernel.host import HostKernel
+from cnfjax.kernel.host import HostKernel, max_at_one_row
 from cnfjax.models import inputs
 from cnfjax.models.base import Model, Operators, require_model
 from cnfjax.models.frame import Frame
-from cnfjax.models.on_host import split_on_host
+from cnfjax.models.on_host import remembered_split, split_on_host
 from cnfjax.models.ranges import admissible
 from cnfjax.numerics import frozen, in_batches, in_one_precision, namespace
 from cnfjax.precision import in_float64, is_on_host, relative_rounding, run_in_float64, unseen
@@ -54,11 +54,29 @@ def apply(
     """
     require_model(model)
     search_named(implementation)
+    is_plain = context is None and mesh is None and implementation == "auto"
+    if is_plain and (value := _at_one_element(model, x)) is not None:
+        return value
     # Nested frames add their origins, which float32 would round.
     frame = (in_float64(model) if is_on_host(model) else model).frame
     points = inputs.gather("x", x, frame.columns)
     values = _evaluate(model, frame, points, context, implementation, mesh)
     return values if frame.domain is None else _on_domain(values, frame, points)
+
+
+def _at_one_element(model: Model, x: Any) -> Any:
+    """The short way for a loop that asks one point at a time; `None` if it does not apply."""
+    if type(x) not in (np.ndarray, np.float64, float):
+        return None
+    x = np.asarray(x)
+    split = x.dtype == float and x.shape == model.element_shape and remembered_split(model)
+    if not split:
+        return None
+    frame, core = split
+    with np.errstate(all="ignore"):
+        row = frame.to_core((x - frame.origin).reshape(1, -1))
+        value = frame.from_core(core.evaluate(row, max_at_one_row)[0])
+    return value if frame.domain is None else _on_domain(value, frame, x)
 
 
 def _on_domain(values: Any, frame: Frame, points: Any) -> Any:
@@ -144,7 +162,7 @@ def values_on_host(
                 return frame.from_core(core.evaluate(frame.to_core(steps), kernel.max_affine))
     model = unseen(in_float64(model))
 
-    def at_rows(rows: np.ndarray) -> Array:
+    def at_rows(rows: np.ndarray, model: Model) -> Array:
         x = steps[rows].reshape(len(rows), *model.element_shape)
         if contexts is None:
             return _values(model, x, model.frame.origin, kernel.implementation, kernel.mesh)
@@ -152,7 +170,7 @@ def values_on_host(
 
     if len(steps) == 0:
         return np.empty(0)
-    return kernel.in_parts(at_rows, np.arange(len(steps)), "evaluating")
+    return kernel.in_parts(at_rows, model, np.arange(len(steps)), "evaluating")
 
 
 def _is_jax(leaf: Any) -> bool:

@@ -64,6 +64,8 @@ class Frame(NamedTuple):
 
     def to_core(self, steps: Any) -> Any:
         """The core's inputs, for rows `x - origin` shaped (n, size)."""
+        if self.keeps_entries:
+            return steps
         with jax.default_matmul_precision("highest"):
             rows = self.space.to_coordinates(steps)
         return rows if self.basis is None else contract("bn,dn->bd", rows, self.basis)
@@ -103,5 +105,7 @@ class Frame(NamedTuple):
 
 def add(a: Any, b: Any) -> Any:
     """`a + b`, where `None` stands for zero."""
+    if isinstance(a, float) and isinstance(b, float):
+        return a + b
     with jax.numpy_dtype_promotion("standard"):
         return b if a is None else a if b is None else a + b

@@ -1,8 +1,9 @@
 """A model in NumPy and float64, for evaluation, conversion and export."""
 
 import contextlib
+import weakref
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import equinox as eqx
 import jax
@@ -13,6 +14,31 @@ from cnfjax.models.base import Core, Model
 from cnfjax.models.frame import Frame
 from cnfjax.numerics import in_one_precision
 from cnfjax.precision import in_float64, is_on_host, run_in_float64, unseen
+
+# With more numbers than this, splitting a model is little of the work of one row.
+_SMALL_MODEL = 2**17
+
+
+class _Remembered(NamedTuple):
+    leaves: list[Any]
+    contents: list[bytes]
+    split: tuple[Frame, Core]
+
+
+_REMEMBERED: weakref.WeakKeyDictionary[Model, _Remembered] = weakref.WeakKeyDictionary()
+
+
+def remembered_split(model: Model) -> tuple[Frame, Core] | None:
+    """`split_on_host` of a small model in NumPy, kept while none of its arrays is written to."""
+    known = _REMEMBERED.get(model)
+    if known is None or known.contents != [leaf.tobytes() for leaf in known.leaves]:
+        leaves = jax.tree.leaves(model)
+        is_numpy = all(isinstance(leaf, np.ndarray | np.generic) for leaf in leaves)
+        if not is_numpy or sum(leaf.size for leaf in leaves) > _SMALL_MODEL:
+            return None
+        known = _Remembered(leaves, [leaf.tobytes() for leaf in leaves], split_on_host(model))
+        _REMEMBERED[model] = known
+    return known.split
 
 
 def split_on_host(model: Model) -> tuple[Frame, Core]:

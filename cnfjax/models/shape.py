@@ -9,7 +9,7 @@ from numpy.typing import ArrayLike
 from scipy.optimize import lsq_linear
 
 from cnfjax.arguments import for_each_entry, positive_number, read_monotone
-from cnfjax.arrays import Floats
+from cnfjax.arrays import Floats, by_column
 from cnfjax.labels import in_column_order
 from cnfjax.notices import brief
 from cnfjax.numerics import norm_rounding
@@ -154,7 +154,7 @@ class Shape:
         # `lipschitz_bound` rounds up.
         margin = 1 + 2.5 * norm_rounding(slopes.shape[1], np.dtype(float))
         radius = None if self.lipschitz is None else self.lipschitz / margin
-        inner = self.narrowed(np.abs(slopes).max(0))
+        inner = self.narrowed(by_column(np.max, abs(slopes)))
         return replace(inner, lipschitz=radius).project(slopes)
 
     def _clipped(self, slopes: Floats) -> Floats:

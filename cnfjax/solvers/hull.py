@@ -8,7 +8,7 @@ import math
 from typing import Any, NamedTuple
 
 import numpy as np
-from scipy.linalg import qr
+from scipy.linalg import null_space, qr
 from scipy.spatial import ConvexHull
 
 from cnfjax.arrays import Floats, Indices
@@ -28,6 +28,8 @@ _EXACT = 1e-13
 _VERTICAL = 1e-14
 # A facet passes through a point if it misses by this share of the range of the values.
 _TOUCHING = 1e-7
+# A ray runs along a wall if it leaves at no more than this angle.
+_PARALLEL = 1e-10
 
 
 class HullPoints(NamedTuple):
@@ -156,11 +158,9 @@ class LowerHull:
         most = 2 * math.comb(count + 1 - half, half)  # by the upper bound theorem
         if rank > 1 and min(typical, most) > MAX_FACETS:
             return None
-        # The points, and their steps along each ray, span the same facets and some more.
-        own = self.placed[: len(self.points)]
-        steps = np.pad(self.placed[len(own) :], ((1, 0), (0, 0)))
+        own = self.points
+        points, steps = self._stepped()
         rises = np.append(0, self.rises)
-        points = (steps[:, None] + own).reshape(count, rank)
         values = (rises[:, None] + self.values[: len(own)]).ravel()
         simplices, slopes, is_steep = _lower_facets(points, values)
         step, point = np.divmod(simplices, len(own))
@@ -180,6 +180,31 @@ class LowerHull:
         centres = points[simplices[kept]].mean(1) @ self.basis.T + self.centre
         intercepts = values[simplices[kept]].mean(1) - (slopes * centres).sum(1)
         return Facets(slopes, intercepts, centres, corners)
+
+    def walls(self) -> tuple[Floats, Floats]:
+        """Return what the points and the rays span, as `normals @ z <= limits` with unit rows."""
+        points, _ = self._stepped()
+        if self.rank > 1:
+            centred, whitening = _whitened(points)
+            hull = ConvexHull(centred, qhull_options="Qt Qx Q12")
+            sides, firsts = np.unique(hull.equations[:, :-1], axis=0, return_index=True)
+            sides = sides @ whitening.T
+            sides /= np.linalg.norm(sides, axis=1, keepdims=True)
+            reaches = np.einsum("fr,fkr->fk", sides, points[hull.simplices[firsts]]).max(1)
+        else:
+            sides = np.vstack([np.eye(self.rank), -np.eye(self.rank)])
+            reaches = (sides @ points.T).max(1)
+        sides = sides @ self.basis.T
+        holds = (sides @ self.rays.T <= _PARALLEL * np.linalg.norm(self.rays, axis=1)).all(1)
+        across = null_space(self.basis.T).T
+        normals = np.vstack([sides[holds], across, -across])
+        return normals, normals @ self.centre + np.pad(reaches[holds], (0, 2 * len(across)))
+
+    def _stepped(self) -> tuple[Floats, Floats]:
+        """The points, and their steps along each ray, span the hull's faces and some more."""
+        own = self.placed[: len(self.points)]
+        steps = np.pad(self.placed[len(own) :], ((1, 0), (0, 0)))
+        return np.vstack(steps[:, None] + own), steps
 
 
 def central_row(points: Floats) -> Floats:
@@ -212,10 +237,9 @@ def _lower_facets(points: Floats, values: Floats) -> tuple[Indices, Floats, Any]
     A steep facet rises by more than the range of the values over a standard deviation.
     """
     count, rank = points.shape
-    centred = points - points.mean(0)
-    whitening = np.linalg.inv(np.linalg.qr(centred, "r") / count**0.5)
+    centred, whitening = _whitened(points)
     height = np.ptp(values) or 1
-    lifted = np.column_stack([centred @ whitening, (values - values.min()) / height])
+    lifted = np.column_stack([centred, (values - values.min()) / height])
     # A point above all the others gives even a flat table some volume.
     apex = 2 * np.eye(1, rank + 1, rank)
     hull = ConvexHull(np.vstack([lifted, apex]), qhull_options="Qt Qx Q12")
@@ -224,6 +248,12 @@ def _lower_facets(points: Floats, values: Floats) -> tuple[Indices, Floats, Any]
     simplices = hull.simplices[is_lower]
     slopes = -normals[:, :-1] / normals[:, -1:]
     return simplices, height * slopes @ whitening.T, np.linalg.norm(slopes, axis=1) > 1
+
+
+def _whitened(points: Floats) -> tuple[Floats, Floats]:
+    centred = points - points.mean(0)
+    whitening = np.linalg.inv(np.linalg.qr(centred, "r") / len(points) ** 0.5)
+    return centred @ whitening, whitening
 
 
 def _span(steps: Floats, sizes: Floats, epsilon: float) -> Floats:

@@ -4,6 +4,7 @@ No one choice of units suits planes of very different sizes. So each round solve
 the last point, in units fitted to the rows that the last multipliers used and to the gap left.
 """
 
+import math
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
@@ -15,6 +16,7 @@ from scipy.sparse.linalg import lsqr
 from cnfjax.arrays import Floats
 from cnfjax.precision import DOUBLE
 from cnfjax.solvers.region import NEAR, Attempt, Region, moved, significant, wider
+from cnfjax.solvers.simplex import MAX_VARIABLES, lowest_vertex
 
 # The gap, as a share of the value, that the first rounds aim for, and that later ones accept.
 _GAPS = (1e-13,) * 2 + (1e-9,) * 14
@@ -62,7 +64,17 @@ class LinearProgram(NamedTuple):
         `units` guesses the change in each variable that moves the value by 1, and `scale` how far
         the value can fall.
         """
+        if len(units) <= MAX_VARIABLES and math.prod(self.matrix.shape) <= _SMALL:
+            quick = next(self._rounds(_pivot, x, origin, units.copy(), scale))
+            if quick.is_optimal:
+                yield quick
+        yield from self._rounds(_solve, x, origin, units, scale)
+
+    def _rounds(
+        self, solve: Callable[..., Any], x: Floats, origin: Floats, units: Floats, scale: float
+    ) -> Iterator[Attempt]:
         matrix, constants, _, region = self
+        matrix = _dense(matrix) if math.prod(matrix.shape) <= _SMALL else matrix
         dim = len(x)
         planes = len(constants)
         magnitudes = abs(matrix)
@@ -85,7 +97,7 @@ class LinearProgram(NamedTuple):
         start = x, slacks
         doubtful = None
         for share in _GAPS:
-            step, multipliers, is_endless = _solve(matrix, slacks - margins, is_equal, units, scale)
+            step, multipliers, is_endless = solve(matrix, slacks - margins, is_equal, units, scale)
             noise = 1e-13 * np.abs(step / units).max() * units[:dim]
             x = moved(x, step[:dim], noise, origin, region)
             value, slacks, errors = measure(x)
@@ -193,17 +205,7 @@ def _solve(
 
     Returns the step, the multipliers, and whether the step had to be cut short.
     """
-    if np.prod(matrix.shape) <= _SMALL:
-        matrix = _dense(matrix)
-    entries = matrix * units
-    largest = _dense(abs(entries).max(1))
-    largest[largest == 0] = 1
-    # HiGHS drops entries below 1e-9, so a steep row keeps some of its size.
-    divisors = largest / largest.clip(1, 1e4)
-    scaled = entries / divisors[:, None]
-    scaled = scaled.tocsr() if sparse.issparse(scaled) else scaled
-    distances = room / largest
-    scale = max(scale, np.where(is_equal, np.abs(distances), -distances).max())
+    scaled, divisors, distances, scale = _scaled(matrix, room, is_equal, units, scale)
     cost = np.eye(1, len(units), len(units) - 1)[0]
     limit = None
     while True:
@@ -230,6 +232,36 @@ def _solve(
     multipliers[equal] = -found.eqlin.marginals
     multipliers = _polished(scaled, cost, multipliers, is_equal)
     return scale * units * found.x, units[-1] * multipliers / divisors, limit is not None
+
+
+def _pivot(
+    matrix: Floats, room: Floats, is_equal: Any, units: Floats, scale: float
+) -> tuple[Floats, Floats, bool]:
+    """`_solve` for a small, plain problem. For any other it takes no step."""
+    scaled, divisors, _, scale = _scaled(matrix, room, is_equal, units, scale)
+    right = room / divisors / scale
+    vertex = lowest_vertex(np.vstack([scaled, -scaled[is_equal]]), np.r_[right, -right[is_equal]])
+    if vertex is None:
+        return np.zeros(len(units)), np.zeros(len(room)), True
+    multipliers, opposed = np.split(vertex[1], [len(room)])
+    multipliers[is_equal] -= opposed
+    return scale * units * vertex[0], units[-1] * multipliers / divisors, False
+
+
+def _scaled(
+    matrix: Any, room: Floats, is_equal: Any, units: Floats, scale: float
+) -> tuple[Any, Floats, Floats, float]:
+    """Return rows of order one, their divisors, their distances, and a scale that reaches all."""
+    entries = matrix * units
+    largest = _dense(abs(entries).max(1))
+    largest[largest == 0] = 1
+    # HiGHS drops entries below 1e-9, so a steep row keeps some of its size.
+    divisors = largest / largest.clip(1, 1e4)
+    scaled = entries / divisors[:, None]
+    scaled = scaled.tocsr() if sparse.issparse(scaled) else scaled
+    distances = room / largest
+    scale = max(scale, np.where(is_equal, np.abs(distances), -distances).max())
+    return scaled, divisors, distances, scale
 
 
 def _polished(matrix: Any, cost: Floats, multipliers: Floats, is_equal: Any) -> Floats:

@@ -1,5 +1,7 @@
 """`convex_hull` against linear and conic programs."""
 
+import runpy
+
 import cvxpy as cp
 import jax
 import numpy as np
@@ -146,9 +148,29 @@ def test_a_limit_on_the_hull_of_a_risk_is_never_breached():
     assert cvar(weights.value) <= risk.value == pytest.approx(2.4, 1e-4)
 
 
-def test_it_has_no_calculus_in_jax_but_its_tangents_have():
-    x, y, queries = table(2)
+@pytest.mark.parametrize("on_simplex", [False, True])
+def test_listed_facets_need_no_solver(on_simplex, tmp_path):
+    x, y, queries = table(2 + on_simplex)
+    x, queries = (a - on_simplex * a.mean(1, keepdims=True) for a in (x, queries))
     model = convex_hull(x, y)[0]
+    assert "callback" not in str(jax.make_jaxpr(model)(np.float32(queries)))
+
+    point = np.array([5.0, -1.0, 2.0])[: x.shape[1]]
+    weights = cp.Variable(len(x), nonneg=True)
+    total = y @ weights + cp.sum_squares(weights @ x - point) / 2
+    least = cp.Problem(cp.Minimize(total), [cp.sum(weights) == 1]).solve(cp.CLARABEL)
+    found = cnfjax.prox(model, point)
+    assert (found.converged, found.value) == (True, pytest.approx(least, 1e-5))
+
+    cnfjax.export(tmp_path / "hull.py", model)
+    exported = runpy.run_path(tmp_path / "hull.py")["model"]
+    np.testing.assert_allclose(exported(queries), by_highs(queries, x, y), atol=1e-9)
+    assert exported(9 * point) == np.inf
+
+
+def test_with_a_rate_it_has_no_calculus_in_jax_but_its_tangents_have():
+    x, y, queries = table(2)
+    model = convex_hull(x, y, lipschitz=99)[0]
     with pytest.raises(ValueError, match="simplify"):
         cnfjax.prox(model, queries)
     np.testing.assert_allclose(cnfjax.simplify(model, queries)[0](queries), model(queries), 1e-4)
@@ -157,7 +179,7 @@ def test_it_has_no_calculus_in_jax_but_its_tangents_have():
 
 def test_a_value_and_its_gradient_take_one_solve():
     x, y, queries = table(2)
-    both = jax.value_and_grad(convex_hull(x, y)[0])
+    both = jax.value_and_grad(convex_hull(x, y, lipschitz=99)[0])
     assert str(jax.make_jaxpr(both)(np.float32(queries[0]))).count("pure_callback[") == 1
     around = queries[0] + 1e-6 * np.vstack([np.eye(2), -np.eye(2)])
     expected = np.subtract(*by_highs(around, x, y).reshape(2, 2)) / 2e-6

@@ -165,6 +165,7 @@ def test_a_wrong_answer_from_the_solver_is_not_called_optimal(solver, monkeypatc
         return 0.01 * step, *rest
 
     monkeypatch.setattr(solver, "_solve", stops_short)
+    monkeypatch.setattr(linear, "_pivot", stops_short)
     with pytest.warns(UserWarning, match="could not be shown"):
         found = minimize(model, lower=-5, upper=5)
     assert outcome(found) == (pytest.approx(float(model(found.x))), "inaccurate")

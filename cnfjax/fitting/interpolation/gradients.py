@@ -9,13 +9,20 @@ of magnitude, the small ones get splines of their own.
 from collections.abc import Iterator
 
 import numpy as np
+from scipy.spatial import KDTree
 from scipy.spatial.distance import cdist
 
 from cnfjax.arrays import Floats, Indices
 from cnfjax.data.whitening import Whitening
+from cnfjax.fitting.interpolation.bulk import LOW_DIMENSION
 from cnfjax.progress import Track
 
 _PATCH_SIZE = 1000
+# Samples that lie this densely in few dimensions need only small patches, with a quadratic tail.
+_DENSE = 4000
+_SMALL_PATCH_PER_AXIS = 48
+# Where those do worst, as at the tip of a cone, so many cells get a large patch after all.
+_HARD_CELLS = 4
 _RIDGE = 1e-8  # of the mean kernel value; nearly dependent samples blow up without it
 _METRIC_ROUNDS = 3
 _FAINT = 1e-2
@@ -34,17 +41,32 @@ def estimate_gradients(whitening: Whitening, values: Floats, track: Track) -> Fl
     )
     placed = points @ metric
     gradients = np.empty_like(points)
-    cell_size = patch_size if len(points) <= patch_size else patch_size // 2
-    for cell in track(list(_cells(placed, np.arange(len(points)), cell_size)), "estimating slopes"):
-        low = placed[cell].min(0)
-        high = placed[cell].max(0)
-        distances = np.linalg.norm(placed - placed.clip(low, high), axis=1)
-        distances += 1e-3 * np.linalg.norm(placed - placed[cell].mean(0), axis=1)
-        distances[cell] = -1
-        patch = np.argpartition(distances, min(patch_size, len(points)) - 1)[:patch_size]
-        estimates, _ = _spline(points[patch], values[patch], metric)
-        inside = distances[patch] < 0
-        gradients[patch[inside]] = estimates[inside]
+
+    def estimate(cell: Indices, near: Indices, size: int, has_squares: bool) -> float:
+        """Fill up the cell with those of the `near` samples that are nearest to its box."""
+        own = placed[cell]
+        near = np.setdiff1d(near, cell, assume_unique=True)
+        around = placed[near]
+        distances = np.linalg.norm(around - around.clip(own.min(0), own.max(0)), axis=1)
+        distances += 1e-3 * np.linalg.norm(around - own.mean(0), axis=1)
+        patch = np.append(cell, near[distances.argsort()[: size - len(cell)]])
+        estimates, error = _spline(points[patch], values[patch], metric, has_squares)
+        gradients[cell] = estimates[: len(cell)]
+        return error
+
+    everywhere = np.arange(len(points))
+    cells = list(_cells(placed, everywhere, patch_size // (1 + (len(points) > patch_size))))
+    if rank <= LOW_DIMENSION and len(points) > _DENSE:
+        small = _SMALL_PATCH_PER_AXIS * max(rank, 2)
+        tree = KDTree(placed, balanced_tree=False)
+        errors = np.zeros(len(cells))
+        for index, cell in enumerate(track(cells, "estimating slopes")):
+            for part in _cells(placed, cell, small // 2):
+                _, near = tree.query(placed[part].mean(0), 2 * small)
+                errors[index] += estimate(part, near, small, True)
+        cells = [cells[index] for index in np.argsort(-errors)[:_HARD_CELLS]]
+    for cell in track(cells, "estimating slopes"):
+        estimate(cell, everywhere, patch_size, False)
     return gradients
 
 
@@ -101,17 +123,20 @@ def _learn_metric(points: Floats, values: Floats, standard: Floats) -> Floats:
     return metric
 
 
-def _spline(points: Floats, values: Floats, metric: Floats) -> tuple[Floats, float]:
-    """Gradients of the interpolant `sum_j w_j |(x - x_j) @ metric|^3 + affine`, and its mean
+def _spline(
+    points: Floats, values: Floats, metric: Floats, has_squares: bool = False
+) -> tuple[Floats, float]:
+    """Gradients of the interpolant `sum_j w_j |(x - x_j) @ metric|^3 + tail`, and its mean
     leave-one-out error (Rippa's formula)."""
-    count = len(points)
+    count, rank = points.shape
     points = points - points.mean(0)
     radius = np.sqrt(np.square(points).sum(1).mean()) or 1.0
     points = points / radius
     placed = points @ metric
     distances = cdist(placed, placed)
     kernel = distances**2 * distances
-    tail = np.column_stack([np.ones(count), points])
+    first, second = np.triu_indices(rank * has_squares)
+    tail = np.column_stack([np.ones(count), points, points[:, first] * points[:, second]])
     ridge = _RIDGE * (kernel.mean() or 1.0)
     # The small block keeps the system regular when a patch spans fewer dimensions than the data.
     inverse = np.linalg.inv(
@@ -119,9 +144,12 @@ def _spline(points: Floats, values: Floats, metric: Floats) -> tuple[Floats, flo
     )
     coefficients = inverse[:, :count] @ (values - values.mean())
     weights = coefficients[:count]
-    linear = coefficients[count + 1 :]
+    linear, products = np.split(coefficients[count + 1 :], [rank])
+    quadratic = np.zeros((rank, rank))
+    quadratic[first, second] = products
     factors = 3 * distances * weights
     gradients = (factors.sum(1)[:, None] * placed - factors @ placed) @ metric.T + linear
+    gradients += points @ (quadratic + quadratic.T)
     left_out = np.abs(weights) / np.maximum(np.abs(inverse.diagonal()[:count]), 1e-100)
     return gradients / radius, float(left_out.mean())
 
@@ -131,5 +159,7 @@ def _cells(points: Floats, members: Indices, size: int) -> Iterator[Indices]:
         yield members
         return
     axis = points[members].std(0).argmax()
-    for half in np.array_split(members[np.argsort(points[members, axis], kind="stable")], 2):
-        yield from _cells(points, half, size)
+    count = -(-len(members) // size)
+    middle = len(members) * (count // 2) // count
+    for side in np.split(members[np.argsort(points[members, axis], kind="stable")], [middle]):
+        yield from _cells(points, side, size)

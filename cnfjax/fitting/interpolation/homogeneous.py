@@ -48,7 +48,7 @@ def through_zero(problem: ReconstructionProblem) -> Planes:
     try:
         if rays.partials is not None:
             found = from_gradients(problem._replace(samples=rays), rays.partials)
-            return found._replace(intercepts=0 * found.intercepts)
+            return found._replace(intercepts=0 * found.intercepts, own=None)
         check_size(rays, int(shape.bounded.sum()))
         chosen = subgradients(rays, shape, allowance / 4, kernel)
     except Contradiction as error:

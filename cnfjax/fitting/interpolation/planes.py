@@ -4,12 +4,13 @@ from typing import NamedTuple
 
 import numpy as np
 
-from cnfjax.arrays import Floats, Indices
+from cnfjax.arrays import Floats, Indices, by_column
 from cnfjax.data import contradictions
 from cnfjax.data.exact import as_repair, check_repeated_points, check_slopes, tangent_violations
 from cnfjax.data.numbers import Numbers
 from cnfjax.data.samples import Samples, distinct_rows
 from cnfjax.data.whitening import Whitening
+from cnfjax.fitting.interpolation.bulk import LOW_DIMENSION
 from cnfjax.fitting.interpolation.repair import subgradients
 from cnfjax.kernel.host import HostKernel
 from cnfjax.models import Functional, MaxAffine
@@ -18,6 +19,8 @@ from cnfjax.precision import DOUBLE
 
 # Without gradients every sample is compared with every other. The limit is on N^2 (d + 8).
 _MAX_WORK = 2**39
+# In few dimensions pruning skips most of those comparisons.
+_MAX_PRUNED_ROWS = 2**21
 _MAX_BOX_WORK = 2**40
 _MAX_RECHECKED = 1024
 
@@ -35,6 +38,7 @@ class Planes(NamedTuple):
     lipschitz: float  # the stated one, or else the smallest that the data allows
     repair: float = 0.0  # how far a value was lowered, at most, to make the data convex
     whitening: Whitening | None = None  # that of the slopes, if it is not the samples' own
+    own: Indices | None = None  # for each sample, the plane that was made from its gradient
 
     def model(self, samples: Samples) -> Functional:
         return samples.model(MaxAffine(self.slopes, self.intercepts))
@@ -56,7 +60,7 @@ def from_gradients(problem: ReconstructionProblem, partials: Floats) -> Planes:
     crossed = touched[own]
     gaps = np.einsum("nd,nd->n", gradients, samples.points[crossed] - samples.points)
     gaps -= samples.values[crossed] - samples.values
-    moves = np.abs(slopes[own] - gradients) @ np.ptp(samples.points, axis=0)
+    moves = np.abs(slopes[own] - gradients) @ by_column(np.ptp, samples.points)
     rows = _largest(gaps + moves, max(gaps.max(), samples.resolution))
     gaps[rows], crossed[rows] = tangent_violations(samples, kernel, gradients, rows)
     worst = int(gaps.argmax())
@@ -65,7 +69,8 @@ def from_gradients(problem: ReconstructionProblem, partials: Floats) -> Planes:
     # That move is a repair too.
     rows = _largest(moves, samples.resolution)
     gaps[rows], _ = tangent_violations(samples, kernel, slopes[own], rows)
-    return Planes(slopes, intercepts, shape.lipschitz or longest, as_repair(samples, gaps.max()))
+    repair = as_repair(samples, gaps.max())
+    return Planes(slopes, intercepts, shape.lipschitz or longest, repair, own=own)
 
 
 def _largest(scores: Floats, floor: float) -> Indices:
@@ -111,7 +116,7 @@ def _intercepts(problem: ReconstructionProblem, slopes: Floats) -> tuple[Floats,
         slopes, samples.points, -samples.values, "placing planes"
     )
     # Lowered by the rounding of that sum, no plane passes above a sample.
-    sizes = (slopes.shape[1] + 2) * np.abs(slopes) @ np.abs(samples.points).max(0)
+    sizes = (slopes.shape[1] + 2) * np.abs(slopes) @ by_column(np.max, abs(samples.points))
     return -conjugate - DOUBLE * (sizes + 2 * np.abs(conjugate)), touched
 
 
@@ -124,6 +129,7 @@ def check_size(samples: Samples, bounded: int) -> None:
             "coarser grid and `regrid`, which keeps a model increasing or decreasing."
         )
     most = int((_MAX_WORK / (min(dim, count) + 8)) ** 0.5)
+    most = _MAX_PRUNED_ROWS if dim <= LOW_DIMENSION else most
     if count > most:
         raise ValueError(
             f"x has {count:,} distinct rows, and without gradients the limit in {dim} dimensions "

@@ -5,15 +5,18 @@ samples vary least. It is then projected on the slopes whose plane touches its s
 under the others. If that leaves the ball, it moves toward the shortest such slope.
 """
 
-from collections.abc import Callable
+import itertools
+import math
+from collections.abc import Iterator
 from dataclasses import dataclass
 
 import numpy as np
 
-from cnfjax.arrays import Floats
+from cnfjax.arrays import Floats, Indices
 from cnfjax.data import contradictions
 from cnfjax.data.samples import Samples
 from cnfjax.data.whitening import Metric, Whitening
+from cnfjax.fitting.interpolation.bulk import BulkProjector
 from cnfjax.kernel.host import HostKernel
 from cnfjax.solvers.subgradient import Halfspaces, Projection, nearest_subgradient
 
@@ -23,6 +26,8 @@ _THIN = 30
 _HEADROOM = 5
 # How much cheaper it is to move a slope across the hull, where no sample notices, than along it.
 _ACROSS = 100
+# Samples are solved in ever larger blocks, since the first few often settle the matter.
+_BLOCK_ENDS = np.r_[16, 256, 4096, 2**16 : 2**23 : 2**18]
 
 
 @dataclass(frozen=True)
@@ -76,10 +81,9 @@ class Subgradients:
 
         scales = self.whitening.standard.scales**0.5
         scales[self.whitening.rank :] *= _ACROSS
-        project = self._projector(Metric(self.whitening.standard.axes, scales))
+        metric = Metric(self.whitening.standard.axes, scales)
         slopes = estimates.copy()
-        for sample in self.kernel.track(outside, "choosing slopes"):
-            found = project(sample, estimates[sample])
+        for sample, found in self._projections(metric, outside, estimates, "choosing slopes"):
             if found.slope is not None:
                 slopes[sample] = found.slope
             elif self.known is not None:
@@ -90,14 +94,15 @@ class Subgradients:
 
     def _smallest_constant(self, slopes: Floats, metric: Metric) -> float:
         """The largest, over the samples, of the length of the shortest slope in the set."""
-        shortest = self._shortener(slopes, metric)
         lengths = metric.lengths(slopes)
+        order = np.argsort(-lengths)
+        shortest = self._shortest(slopes, metric, order, "finding the Lipschitz constant")
         smallest = 0.0
-        for sample in self.kernel.track(np.argsort(-lengths), "finding the Lipschitz constant"):
+        for sample in order:
             # A known member of the set bounds its shortest one, so most samples need no solve.
             if lengths[sample] <= smallest * (1 + 1e-9):
                 break
-            smallest = max(smallest, float(metric.lengths(shortest(sample)[0])))
+            smallest = max(smallest, float(metric.lengths(next(shortest)[0])))
         return smallest
 
     def _nearest_in_ball(self, estimates: Floats, metric: Metric, radius: float) -> Floats:
@@ -106,13 +111,12 @@ class Subgradients:
         too_long = np.flatnonzero(metric.lengths(slopes) > radius)
         if len(too_long) == 0:
             return slopes
-        shortest = self._shortener(slopes, metric)
-        found = [shortest(sample) for sample in self.kernel.track(too_long, "bounding slopes")]
+        found = self._shortest(slopes, metric, too_long, "bounding slopes")
         inner = np.array([slope for slope, _ in found])
         lengths = metric.lengths(inner)
         worst = lengths.argmax()
         if self.known is None and lengths[worst] > radius * (1 + 1e-9):
-            proof = found[worst][1]
+            _, proof = next(self._shortest(slopes, metric, too_long[[worst]], "bounding slopes"))
             raise contradictions.too_steep(
                 self.samples, too_long[worst], proof, radius, lengths[worst]
             )
@@ -127,23 +131,20 @@ class Subgradients:
         slopes[too_long] = inner + share[:, None] * (slopes[too_long] - inner)
         return slopes
 
-    def _shortener(
-        self, slopes: Floats, metric: Metric
-    ) -> Callable[[int], tuple[Floats, Projection]]:
-        project = self._projector(metric)
-        zero = np.zeros_like(metric.scales)
-
-        def shortest(sample: int) -> tuple[Floats, Projection]:
-            found = project(sample, zero)
+    def _shortest(
+        self, slopes: Floats, metric: Metric, rows: Indices, stage: str
+    ) -> Iterator[tuple[Floats, Projection]]:
+        for sample, found in self._projections(metric, rows, 0 * slopes, stage):
             # The set holds `slopes[sample]`, so a conflict means that it is as thin as rounding.
             slope = slopes[sample] if found.slope is None else found.slope
             if self.known is not None:
                 slope = min(slope, self.known[sample], key=metric.lengths)
-            return slope, found
+            yield slope, found
 
-        return shortest
-
-    def _projector(self, metric: Metric) -> Callable[[int, Floats], Projection]:
+    def _projections(
+        self, metric: Metric, rows: Indices, starts: Floats, stage: str
+    ) -> Iterator[tuple[int, Projection]]:
+        """Project `starts[row]` for each row in turn. A single row always comes with its proof."""
         metric = Metric(metric.axes, metric.scales / metric.scales.max())
         matrix = metric.matrix
         values = self.samples.values
@@ -164,13 +165,21 @@ class Subgradients:
                     break
             return found
 
-        def project(sample: int, start: Floats) -> Projection:
-            found = solve(sample, metric.slopes(start), shares[sample])
+        def project(sample: int) -> Projection:
+            start = metric.slopes(starts[sample])
+            found = solve(sample, start, shares[sample])
             if found.slope is None and shares[sample] < 1:
-                found = solve(sample, metric.slopes(start), 1.0)
+                found = solve(sample, start, 1.0)
             return found if found.slope is None else found._replace(slope=matrix @ found.slope)
 
-        return project
+        allowances = shares * self.slack, shares * self.accuracy
+        bulk = BulkProjector(columns.T, values, halfspaces, *allowances, self.kernel)
+        blocks = np.split(rows, _BLOCK_ENDS[len(rows) > _BLOCK_ENDS])
+        in_bulk = (bulk.project(b, metric.slopes(starts[b])) @ matrix.T for b in blocks)
+        slopes = itertools.chain.from_iterable(in_bulk)
+        no_proof = rows[:0], values[:0]
+        for sample, slope in zip(self.kernel.track(rows, stage), slopes, strict=True):
+            yield sample, project(sample) if math.isnan(slope[0]) else Projection(slope, *no_proof)
 
 
 def shrink_into_ball(estimates: Floats, metric: Metric, radius: float) -> Floats:

@@ -5,6 +5,7 @@ from jax.sharding import Mesh
 from numpy.typing import ArrayLike
 
 from cnfjax.arguments import positive_number
+from cnfjax.arrays import Floats
 from cnfjax.data import contradictions
 from cnfjax.data.diagnostics import warn_if_independent, warn_if_repair_is_large
 from cnfjax.data.reading import read_given, read_slopes, samples_of
@@ -18,11 +19,14 @@ from cnfjax.fitting.interpolation.thinning import few_planes
 from cnfjax.fitting.reconstruct.report import ReconstructionReport
 from cnfjax.kernel import Implementation, search_named
 from cnfjax.kernel.host import HostKernel
-from cnfjax.models import Functional, lipschitz_bound
+from cnfjax.models import Functional, MaxAffine, lipschitz_bound
 from cnfjax.models.shape import SlopeBounds, read_shape
 from cnfjax.notices import warn
 from cnfjax.progress import tracker
 from cnfjax.spaces import Space
+
+# So many rows cost little to evaluate, however many the planes.
+_MOST_OPEN = 1024
 
 
 def reconstruct(
@@ -159,14 +163,35 @@ def _within_tolerance(
     kept = few_planes(points, values, slopes, intercepts, nearest, gap, kernel)
     reached, _ = kernel.best_planes(points, slopes[kept], intercepts[kept], "measuring gaps")
     lift = may_lift * (values - reached).max() / 2
-    return planes._replace(slopes=slopes[kept], intercepts=intercepts[kept] + lift)
+    return planes._replace(slopes=slopes[kept], intercepts=intercepts[kept] + lift, own=None)
+
+
+def _errors(problem: ReconstructionProblem, planes: Planes, model: Functional) -> Floats:
+    """Return the model's error at each sample.
+
+    No plane passes above a sample. So where the sample's own plane reaches it, to within rounding,
+    a large table needs no second search.
+    """
+    samples = problem.samples
+    core = model.core
+    is_small = problem.kernel.suits_numpy(len(samples.rows), len(planes.slopes))
+    if planes.own is not None and isinstance(core, MaxAffine) and not is_small:
+        reached = np.einsum("nd,nd->n", core.slopes.take(planes.own, 0), samples.points)
+        errors = abs(samples.values - reached - core.intercepts[planes.own])
+        is_open = errors > samples.model_rounding(planes.slopes)
+        if is_open.sum() <= _MOST_OPEN:
+            # Some others are evaluated in full too, which checks the frame around the planes.
+            is_open[:: -(-len(errors) // 8)] = True
+            errors[is_open] = abs(samples.take(is_open).residuals(model, problem.kernel))
+            return errors
+    return abs(samples.residuals(model, problem.kernel))
 
 
 def _report(
     problem: ReconstructionProblem, planes: Planes, model: Functional, tolerance: float | None
 ) -> ReconstructionReport:
     samples = problem.samples
-    errors = np.abs(samples.residuals(model, problem.kernel))
+    errors = _errors(problem, planes, model)
     data_rounding = samples.data_rounding(planes.slopes)
     spread = np.ptp(samples.values)
     rounding = planes.repair + 4 * data_rounding + samples.model_rounding(planes.slopes)

@@ -6,7 +6,9 @@
 3. A leaf gets a box of slopes and a concave quadratic ceiling on its intercepts (`leaves.py`). A
    tile gets a box and an incumbent, a plane that is good at its centre.
 4. A leaf is skipped only if its ceiling is below the incumbent, by more than the margin, over the
-   tile's whole box (`bounds.py`). The rest is scored from the caller's numbers (`scan.py`).
+   tile's whole box. From three dimensions on it is also skipped if, at each row of the tile, it is
+   below the incumbent's leaf (`bounds.py`).
+5. The rest is scored from the caller's numbers (`scan.py`).
 """
 
 import math
@@ -35,8 +37,8 @@ class Layout(NamedTuple):
 _LAYOUTS = {
     1: Layout(256, 256, 1, 1),
     2: Layout(64, 256, 2, 2),
-    3: Layout(32, 128, 6, 3),
-    4: Layout(32, 128, 8, 4),
+    3: Layout(64, 128, 3, 3),
+    4: Layout(64, 128, 4, 4),
     5: Layout(32, 128, 10, 5),
     6: Layout(64, 128, 6, 6),
 }

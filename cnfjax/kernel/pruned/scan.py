@@ -8,13 +8,12 @@ from jax import Array, lax
 
 from cnfjax.kernel import blocks
 from cnfjax.kernel.blocks import Winner
-from cnfjax.kernel.pruned.bounds import WORD_BITS
 from cnfjax.kernel.pruned.reductions import UNCHECKED, take
+from cnfjax.kernel.pruned.words import Words, fold_words
 
 _BLOCK = 16  # planes in one step
 # By dimension. A larger batch wakes the threads less often, but more of its words run out early.
-_BATCH_ROWS = {1: 2**14, 2: 2**14, 3: 2**16, 4: 2**16, 5: 2**16, 6: 2**16}
-_PLACE_BITS = 26  # of a sort key, below the count of a word's clear bits
+_BATCH_ROWS = {1: 2**14, 2: 2**14, 3: 2**15, 4: 2**15, 5: 2**16, 6: 2**16}
 
 
 class Plan(NamedTuple):
@@ -29,7 +28,7 @@ class Plan(NamedTuple):
 
 def scan_candidates(x: Array, slopes: Array, intercepts: Array, locate: bool, plan: Plan) -> Winner:
     """Scores come from the caller's own numbers; the plan only chooses which to compute."""
-    tile_count, tile_size = plan.tiles.shape
+    tile_size = plan.tiles.shape[1]
     dim = x.shape[1]
     blocks_per_leaf = plan.leaves.shape[1] // _BLOCK
     # Of two tied planes in a block, the first is then the one with the lower index.
@@ -38,39 +37,24 @@ def scan_candidates(x: Array, slopes: Array, intercepts: Array, locate: bool, pl
     )
     planes = take(jnp.column_stack([slopes, intercepts]), indices).reshape(len(indices), -1)
 
-    # Fullest first, so that the words of a batch take about as long, and empty ones come last.
-    words = plan.candidates.ravel()
-    keys = lax.population_count(~words) << _PLACE_BITS | lax.iota(jnp.uint32, len(words))
-    keys = lax.sort(keys)
-    size = min(len(words), blocks.ceil_div(_BATCH_ROWS.get(dim, 2**13), tile_size))
-
-    def count_leaves(start: Array) -> Array:
-        clear_bits = lax.dynamic_index_in_dim(keys, start, keepdims=False) >> _PLACE_BITS
-        return jnp.where(start < len(words), WORD_BITS - clear_bits, 0)
-
-    def scan_batch(state: tuple[Array, Winner]) -> tuple[Array, Winner]:
-        start, found = state
-        places = lax.dynamic_slice_in_dim(keys, start, size) & (2**_PLACE_BITS - 1)
-        members = take(plan.tiles, lax.rem(places, jnp.uint32(tile_count)))
+    def scan_batch(found: Winner, words: Words) -> Winner:
+        members = take(plan.tiles, words.tiles)
         rows = take(x.ravel(), members[:, None] * dim + lax.iota(jnp.int32, dim)[None, :, None])
-        first_leaves = WORD_BITS * lax.div(places, jnp.uint32(tile_count))
 
         def fold_block(step: Array, state: tuple[Array, Winner]) -> tuple[Array, Winner]:
             bits, best = state
-            # A word that has run out goes on with some other leaf, which does no harm.
-            leaves = first_leaves + lax.population_count(~bits & (bits - 1))
             part = lax.rem(step, jnp.uint32(blocks_per_leaf))
-            chosen = jnp.minimum(leaves * blocks_per_leaf + part, len(indices) - 1)
+            chosen = jnp.minimum(words.next_leaves(bits) * blocks_per_leaf + part, len(indices) - 1)
             best = _fold(best, _scores(rows, take(planes, chosen)), take(indices, chosen))
             return jnp.where(part == blocks_per_leaf - 1, bits & (bits - 1), bits), best
 
-        nothing = blocks.no_winner((size, tile_size), x, locate)
-        steps = count_leaves(start) * blocks_per_leaf
-        _, best = lax.fori_loop(jnp.uint32(0), steps, fold_block, (take(words, places), nothing))
-        return start + size, _merge(found, best, members)
+        nothing = blocks.no_winner(members.shape, x, locate)
+        steps = words.most_bits * blocks_per_leaf
+        _, best = lax.fori_loop(jnp.uint32(0), steps, fold_block, (words.bits, nothing))
+        return _merge(found, best, members)
 
-    state = blocks.varying_like((jnp.uint32(0), blocks.no_winner((len(x),), x, locate)), x)
-    return lax.while_loop(lambda state: count_leaves(state[0]) > 0, scan_batch, state)[1]
+    size = blocks.ceil_div(_BATCH_ROWS.get(dim, 2**13), tile_size)
+    return fold_words(scan_batch, blocks.no_winner((len(x),), x, locate), plan.candidates, size)
 
 
 def _scores(rows: Array, planes: Array) -> list[Array]:

@@ -39,10 +39,13 @@ def quick_bound(core: HasSlopes) -> Array:
 
 
 def tight_bound(core: HasSlopes) -> Array:
+    quick = quick_bound(core)
+    if namespace(quick) is np and quick == np.inf:
+        return quick
     is_wide = core.planes()[0].shape[1] > MAX_AXES
     bound = _on_leading_axes(core) if is_wide else _from_ellipsoids(core)
     xp = namespace(bound)
-    return xp.minimum(quick_bound(core), xp.where(xp.isnan(bound), xp.inf, bound))
+    return xp.minimum(quick, xp.where(xp.isnan(bound), xp.inf, bound))
 
 
 def _from_ellipsoids(core: HasSlopes) -> Array:

@@ -1,0 +1,1 @@
+"""`convex_hull`: the largest convex function under the data."""
