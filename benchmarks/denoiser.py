@@ -20,8 +20,7 @@ from benchmarks import measure
 NOISE = 25 / 255
 GROUPS, GROUP_SIZE, WIDTH = 16, 3, 7
 CURVATURE = 300
-PATCH, BATCH = 40, 8
-MOST_ZOOM = 1.3
+PATCH, BATCH = 40, 6
 # Fewer windows cover the pixels at a patch's edge, so they do not count.
 MARGIN = 5
 
@@ -50,7 +49,7 @@ def regulariser(params, shape):
 
 @jax.jit
 def denoise(params, noisy, step):
-    edge = WIDTH + 1
+    edge = WIDTH // 2
     padded = jnp.pad(noisy, edge, "reflect")
     found = cnfjax.prox(regulariser(params, padded.shape), padded, step)
     return found._replace(x=found.x[edge:-edge, edge:-edge])
@@ -70,62 +69,44 @@ def mean_psnr(params, images, step):
     return float(np.mean(scores))
 
 
-def enlarged(image, rng):
-    """The training images are reduced copies, with more detail in a pixel than a photograph has."""
-    from PIL import Image
-
-    side = round(len(image) * rng.uniform(1, MOST_ZOOM))
-    return np.asarray(Image.fromarray(image).resize((side, side), Image.Resampling.LANCZOS))
-
-
-def patch_of(image, rng):
-    row, column = rng.integers(len(image) - PATCH, size=2)
-    return image[row : row + PATCH, column : column + PATCH][:, :: rng.choice([-1, 1])]
-
-
 def train(images, minutes):
     """Return the parameters, and the step of the prox that suits whole images best."""
     rng = np.random.default_rng(0)
-    images = [enlarged(image, rng) for image in images]
     optimizer = optax.contrib.muon(0.015, beta=0.9, adam_b2=0.99)
 
     def loss(params, clean, noisy):
         errors = cnfjax.prox(regulariser(params, clean.shape[1:]), noisy).x - clean
-        squares = jnp.square(errors[:, MARGIN:-MARGIN, MARGIN:-MARGIN]).sum((1, 2))
-        return squares.sum(), squares
-
-    # A patch is too small for XLA to share out among cores.
-    gradients = jax.pmap(jax.grad(loss, has_aux=True), in_axes=(None, 0, 0))
+        return jnp.square(errors[:, MARGIN:-MARGIN, MARGIN:-MARGIN]).sum()
 
     @jax.jit
-    def improved(params, state, parts, share):
-        updates, state = optimizer.update(jax.tree.map(lambda a: a.sum(0), parts), state, params)
+    def improved(params, state, clean, noisy, share):
+        updates, state = optimizer.update(jax.grad(loss)(params, clean, noisy), state, params)
         return optax.apply_updates(params, optax.tree.scale(share, updates)), state
 
     params = initial(rng)
     state = optimizer.init(params)
-    errors = np.ones(len(images))
+    patches = np.lib.stride_tricks.sliding_window_view(images, (PATCH, PATCH), (1, 2))
     start = time.perf_counter()
     while (elapsed := (time.perf_counter() - start) / (60 * minutes)) < 1:
-        # The mean PSNR weighs each image by the reciprocal of its error.
-        chosen = rng.choice(len(images), BATCH, p=1 / errors / (1 / errors).sum())
-        clean = np.stack([patch_of(images[index], rng) for index in chosen])
-        clean = clean.reshape(jax.device_count(), -1, PATCH, PATCH)
-        parts, squares = jax.device_get(gradients(params, clean, with_noise(clean, rng)))
-        errors[chosen] += 0.05 * (squares.ravel() - errors[chosen])
+        clean = patches[tuple(rng.integers(patches.shape[:3], size=(BATCH, 3)).T)]
+        clean = np.stack([np.rot90(patch, rng.integers(4)) for patch in clean])
         share = np.float32(np.cos(np.pi / 2 * elapsed) ** 2)
-        params, state = jax.device_get(improved(params, state, parts, share))
+        batch = clean, with_noise(clean, rng)
+        params, state = jax.block_until_ready(improved(params, state, *batch, share))
 
-    trials = [0.95, 1.0, 1.05]
-    crops = [image[:180, :180] for image in images[::5]]
-    parabola = np.polyfit(trials, [mean_psnr(params, crops, step) for step in trials], 2)
-    return params, float(np.clip(-parabola[1] / (2 * parabola[0]), 0.9, 1.1))
+    trials = [0.93, 1.0, 1.07]
+    parabola = np.polyfit(trials, [mean_psnr(params, images[::7], step) for step in trials], 2)
+    return params, float(np.clip(-parabola[1] / (2 * parabola[0]), 0.8, 1.2))
 
 
 def read_images(folder):
+    """All lie on their long sides, so that one shape compiles."""
     from PIL import Image  # not at the top, since `benchmarks.gpu` does without it
 
-    return [np.asarray(Image.open(path), np.float32) / 255 for path in sorted(folder.glob("*.png"))]
+    images = [
+        np.asarray(Image.open(path), np.float32) / 255 for path in sorted(folder.glob("*.png"))
+    ]
+    return np.stack([image if len(image) <= len(image.T) else image.T for image in images])
 
 
 def time_prox(params, step, clean):
@@ -140,10 +121,9 @@ def time_prox(params, step, clean):
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--data", type=Path, required=True)
-    parser.add_argument("--minutes", type=float, default=26.5, help="for the gradient steps")
+    parser.add_argument("--minutes", type=float, default=26, help="for the gradient steps")
     parser.add_argument("--weights", type=Path, help="read if it exists, and otherwise written")
     options = parser.parse_args()
-    jax.config.update("jax_num_cpu_devices", 2)
     measure.print_machine()
     if options.weights and options.weights.exists():
         params = dict(np.load(options.weights))
@@ -160,8 +140,7 @@ def main():
     print(f"Mean PSNR on {len(images)} test images: {mean_psnr(params, images, step):.3f} dB")
 
     measure.print_header("pixels", "steps", "compile, s", "prox, s", "peak of the process, GiB")
-    wide = [image for image in images if image.shape == (321, 481)]
-    for clean in wide[0], np.block([wide[:2], wide[2:4], wide[4:6]]):
+    for clean in images[0], np.block([list(row) for row in np.split(images[:6], 3)]):
         found, peak = measure.in_fresh_process(time_prox, params, step, clean)
         measure.print_row(f"{len(clean)} x {len(clean.T)}", *found, peak)
 

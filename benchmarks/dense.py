@@ -41,7 +41,7 @@ def main():
     gradient = jax.value_and_grad(lambda *table: value(*table).sum(), (0, 1, 2))
     measure.print_header(
         "d", "dense, ms", "compile, s", "NumPy", "FAISS", "KeOps", "speed-up on the fastest",
-        "vmap / batch", "with gradient / value", "error",
+        "in an outer jit / dense", "vmap / batch", "with gradient / value", "error",
     )  # fmt: skip
     for dim in (2, 8, 32, 128, 512):
         x, slopes, intercepts = table = measure.random_table(SIZE, dim)
@@ -50,9 +50,10 @@ def main():
             np.column_stack([x, np.ones_like(intercepts)]),
             np.column_stack([slopes, intercepts]),
         )
-        dense, compile_seconds = measure.compiled(value, *table)
+        in_jit, compile_seconds = measure.compiled(value, *table)
         calls = {
-            "dense": dense,
+            "dense": partial(value, *jax.device_put(table)),
+            "jit": in_jit,
             "vmap": measure.compiled(jax.vmap(value, (0, None, None)), *table)[0],
             "gradient": measure.compiled(gradient, *table)[0],
             "FAISS": partial(with_faiss, *folded),
@@ -74,8 +75,8 @@ def main():
         ours, peers = seconds["dense"], [numpy, seconds["FAISS"], seconds.get("KeOps")]
         measure.print_row(
             dim, round(1e3 * ours), compile_seconds, *(round(1e3 * s) if s else "" for s in peers),
-            min(filter(None, peers)) / ours, seconds["vmap"] / ours, seconds["gradient"] / ours,
-            errors["dense"],
+            min(filter(None, peers)) / ours, seconds["jit"] / ours,
+            seconds["vmap"] / seconds["jit"], seconds["gradient"] / seconds["jit"], errors["dense"],
         )  # fmt: skip
 
 

@@ -95,7 +95,8 @@ def small_model():
 
 def large_tables(release):
     x, y, gradients = tangents()
-    kernel, _ = measure.compiled(cnfjax.max_affine, *jax.tree.map(np.float32, (x, gradients, -y)))
+    table = jax.device_put(jax.tree.map(np.float32, (x, gradients, -y)))
+    kernel = partial(cnfjax.max_affine, *table)
     ours = partial(reconstruct, x, y, gradients=gradients)
     race("`reconstruct`, 2^20 gradients", "one float32 `max_affine`", ours, kernel, 3)
     first, _ = measure.in_fresh_process(first_call)

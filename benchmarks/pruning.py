@@ -77,7 +77,7 @@ def main():
             "auto": auto,
             "gradient": measure.compiled(with_gradient("auto"), *table)[0],
         }
-        results, seconds = measure.race(calls, rounds=2 if table[0].shape[1] > 4 else 4)
+        results, seconds = measure.race(calls, rounds=1 if table[0].shape[1] > 4 else 3)
         measure.check(name, results["dense"], *table)
         np.testing.assert_allclose(results["auto"], results["dense"], rtol=1e-5, atol=1e-5)
         measure.print_row(
@@ -96,7 +96,7 @@ def main():
     model = MaxAffine(*planes)
     measure.print_row("jit(apply)(model, x)", measure.compiled(apply, model, x)[1])
     measure.print_row("jit(model)(x)", measure.compiled(model, x)[1])
-    lookup = measure.compiled(lambda j: model.slopes[j, 0] + model.intercepts[j], 0)
+    lookup = measure.compiled(lambda j: sum(jax.numpy.take(part, j) for part in planes), 0)
     measure.print_row("one look-up in the same constants", lookup[1])
 
     measure.print_header("2^20 x 2^20, d = 2, value and gradient", "s", "peak GiB of the process")

@@ -104,10 +104,15 @@ def _run(
     function: Callable[..., Array], implementation: str, mesh: Mesh | None, *arguments: ArrayLike
 ) -> Array:
     table = _as_table(*arguments)
-    return _dispatch(function, search_named(implementation), sharded.read_mesh(mesh, table), *table)
+    mesh = sharded.read_mesh(mesh, table)
+    is_traced = any(isinstance(array, jax.core.Tracer) for array in table)
+    if is_traced or mesh is not None or jax.default_backend() != "cpu":
+        return _compiled(function, search_named(implementation), mesh, *table)
+    # Only an outermost `jit` takes options.
+    with jax.core.eval_context():
+        return _with_wide_vectors(function, search_named(implementation), mesh, *table)
 
 
-@partial(jax.jit, static_argnums=(0, 1, 2))
 def _dispatch(
     function: Callable[..., Array], search: Search, mesh: Mesh | None, x: Array, *planes: Array
 ) -> Array:
@@ -116,6 +121,13 @@ def _dispatch(
     return sharded.on_explicit_rows(
         lambda rows, planes: function(search, None, rows, *planes), x, planes, x.ndim - 1
     )
+
+
+_compiled = jax.jit(_dispatch, static_argnums=(0, 1, 2))
+# XLA keeps to 256 bits by default, which halves the speed of a CPU with AVX-512.
+_with_wide_vectors = jax.jit(
+    _dispatch, static_argnums=(0, 1, 2), compiler_options={"xla_cpu_prefer_vector_width": 512}
+)
 
 
 def _argmax_affine(search: Search, mesh: Mesh | None, *table: Array) -> Any:
