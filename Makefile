@@ -51,6 +51,7 @@ benchmarks: $(VENV)/.benchmarks $(VENV)/.prices build/klax/.installed build/lpcf
 	$(BIN)/python -m benchmarks.calculus
 	$(BIN)/python -m benchmarks.backups
 	$(BIN)/python -m benchmarks.oracles
+	$(BIN)/python -m benchmarks.stochastic
 	$(BIN)/python -m benchmarks.fitting --klax build/klax/bin/python
 	$(BIN)/python -m benchmarks.context --lpcf build/lpcf/bin/python
 	$(BIN)/python -m benchmarks.scaling

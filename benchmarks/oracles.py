@@ -6,7 +6,7 @@ import cvxpy as cp
 import numpy as np
 from scipy import sparse
 from scipy.linalg import hilbert
-from scipy.optimize import linprog
+from scipy.optimize import Bounds, linprog, minimize
 
 import cnfjax
 from benchmarks import measure
@@ -176,6 +176,33 @@ def problems():
     return found | {"CVaR of 20 stocks": portfolio(daily_losses(20))}
 
 
+def from_values(oracle, dim):
+    """The least value that `optimize` and COBYQA find from values alone."""
+    box = classical_box(dim)
+    found = cnfjax.optimize(lambda x: [oracle(row[None])[0] for row in x], **box, progress=False)
+    options = {"maxfev": BUDGET, "final_tr_radius": 1e-12}
+    bounds = Bounds(box["lower"], box["upper"])
+    middle = (bounds.lb + bounds.ub) / 2
+    peer = minimize(
+        lambda z: oracle(z[None])[0], middle, (), "COBYQA", bounds=bounds, options=options
+    )
+    return found, peer.fun
+
+
+def published():
+    measure.print_header(
+        "classical problem", "d", "published minimum", "calls", "status", "above it",
+        "from values: calls", "above it", "COBYQA, above it",
+    )  # fmt: skip
+    for name, (oracle, dim, least) in classical().items():
+        found, _ = run(oracle, classical_box(dim))
+        row = [name, dim, f"{least:.8g}", found.calls, found.status, found.value - least]
+        if dim <= 20:
+            found, peer = from_values(oracle, dim)
+            row += [found.calls, found.value - least, peer - least]
+        measure.print_row(*row)
+
+
 def main():
     measure.print_machine()
     others = {"a quadratic, d = 20": least_squares(20), "an l1 fit, d = 30": least_deviations(30)}
@@ -185,10 +212,7 @@ def main():
         peers = (cutting_planes(oracle, level, **problem) for level in (True, False))
         measure.print_row(name, found.calls, *peers, overhead)
 
-    measure.print_header("classical problem", "d", "calls", "status", "value less the minimum")
-    for name, (oracle, dim, least) in classical().items():
-        found, _ = run(oracle, classical_box(dim))
-        measure.print_row(name, dim, found.calls, found.status, found.value - least)
+    published()
 
     oracle, problem = least_squares(200)
     x = np.random.default_rng(0).uniform(-1, 1, (2000, 200))

@@ -67,8 +67,7 @@ assert searched.value - least < 0.01
 # ## The best return within a limit
 #
 # Cuts lie below the risk, so a limit on them can be breached. The hull of the same samples lies
-# above it, so a limit on that is safe. The best return lies between the two. Each round adds the
-# portfolio that the cuts chose, which closes the gap.
+# above it, so a limit on that is safe, but gives up return. Both come from 500 random portfolios.
 
 # %%
 LIMIT, returns = 2.4, -252 * losses.mean(0)
@@ -79,16 +78,28 @@ def best_within(risk):
     return weights.value.clip(0) / weights.value.clip(0).sum()
 
 
-x = proved.samples[0]
-for _ in range(15):
-    cuts = cnfjax.from_cuts(x, *cvar_and_gradient(x))
-    x = np.vstack([x, best_within(cnfjax.to_cvxpy(cuts, weights))])
-hull, _ = cnfjax.convex_hull(x, cvar(x), lipschitz=np.linalg.norm(losses, axis=1).max())
-chosen = {"cuts": x[-1], "hull": best_within(cnfjax.to_cvxpy(hull, weights))}
-chosen["true"] = best_within(true_risk)
+x = np.random.default_rng(0).dirichlet(np.full(stocks, 0.3), 500)
+cuts, _ = cnfjax.reconstruct(x, cvar(x))
+hull, _ = cnfjax.convex_hull(x, cvar(x))
+chosen = {
+    "cuts": best_within(cnfjax.to_cvxpy(cuts, weights)),
+    "hull": best_within(cnfjax.to_cvxpy(hull, weights)),
+    "the LP": best_within(true_risk),
+}
+
+# %% [markdown]
+# The cure is to spend the 500 values where the decision lies. `optimize` returns a portfolio that
+# it has evaluated, which keeps the limit and reaches the return of the whole linear program.
+
+# %%
+found = cnfjax.optimize(
+    None, cost=returns, concave=True, constraint=lambda w: cvar(w) - LIMIT, budget=500, **simplex
+)
+chosen["optimize"] = found.x
 for name, portfolio in chosen.items():
     print(f"{name}: return {returns @ portfolio:.2f}% a year, CVaR {cvar(portfolio[None])[0]:.4f}")
-assert cvar(chosen["hull"][None])[0] <= LIMIT
+assert cvar(found.x[None])[0] <= LIMIT
+assert found.value > 0.995 * returns @ chosen["the LP"]
 
 figure, axes = plt.subplots(1, 2, figsize=(12, 4), layout="constrained")
 cnfjax.plot.history(proved, ax=axes[0])

@@ -4,6 +4,7 @@ from typing import Any
 
 import jax
 import numpy as np
+from numpy.typing import NDArray
 
 from cnfjax.arguments import finite_array, for_each_entry
 from cnfjax.arrays import Floats
@@ -15,9 +16,20 @@ from cnfjax.precision import is_on_host
 from cnfjax.solvers.region import Region
 
 
-def read_cost(cost: Any, element: tuple[int, ...], columns: Any) -> Floats:
-    cost = for_each_entry("cost", in_column_order("cost", cost, columns), 0, element)
-    return finite_array("cost", cost)
+def read_vector(name: str, value: Any, element: tuple[int, ...], columns: Any) -> Floats:
+    return finite_array(
+        name, for_each_entry(name, in_column_order(name, value, columns), 0, element)
+    )
+
+
+def read_integrality(integrality: Any, element: tuple[int, ...], columns: Any) -> NDArray[np.bool_]:
+    kinds = read_vector("integrality", integrality, element, columns)
+    if not np.isin(kinds, (0, 1)).all():
+        raise ValueError(
+            "integrality must be 1 for a whole entry and 0 for a continuous one. For one that is "
+            "either zero or between two bounds, add a whole entry that switches it on."
+        )
+    return np.asarray(kinds == 1)
 
 
 def read_region(

@@ -15,9 +15,10 @@ from cnfjax.models.base import require_model
 from cnfjax.models.domain import intersection
 from cnfjax.models.on_host import split_on_host
 from cnfjax.notices import warn
-from cnfjax.optimum.arguments import read_constraints, read_cost
+from cnfjax.optimum.arguments import read_constraints, read_integrality, read_vector
 from cnfjax.optimum.duals import Duals, duals_of
 from cnfjax.optimum.search import Status, least
+from cnfjax.optimum.whole import least_whole
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -27,15 +28,19 @@ class Optimum:
     Attributes:
         x: Shaped like an input, in float64; `None` if the problem is infeasible or unbounded.
         value: The model's value there, plus any `cost . x`, in float64; otherwise an infinity.
-        bound: No feasible point is better, by the dual bound that was checked.
+        bound: No feasible point is better.
+        certified: Whether a dual bound was checked for that. For a piecewise-linear model with
+            `integrality`, it rests on HiGHS instead.
         status: `"optimal"`, `"infeasible"`, `"unbounded"`, or `"inaccurate"`, with a warning,
             if none of those could be shown.
-        duals: The derivatives of `value` in the right-hand sides; `None` unless it is optimal.
+        duals: The derivatives of `value` in the right-hand sides; `None` unless it is optimal, or
+            with `integrality`.
     """
 
     x: Floats | None
     value: float
     bound: float
+    certified: bool
     status: Status
     duals: Duals | None
 
@@ -43,6 +48,11 @@ class Optimum:
     def converged(self) -> bool:
         """Whether `x` was shown to be optimal."""
         return self.status == "optimal"
+
+    def __str__(self) -> str:
+        basis = "certified" if self.certified else "rests on HiGHS"
+        bound = f"bound {self.bound:.8g} ({basis})"
+        return f"{self.status}: value {self.value:.8g}, {bound}, at x = {self.x}"
 
     def __getitem__(self, index: Any) -> Any:
         return (self.x, self.value, self.status)[index]
@@ -58,6 +68,7 @@ def minimize(
     b_ub: ArrayLike | None = None,
     A_eq: ArrayLike | None = None,
     b_eq: ArrayLike | None = None,
+    integrality: ArrayLike | None = None,
 ) -> Optimum:
     """The global minimum of a convex model on its domain, checked against a dual bound in float64.
 
@@ -72,6 +83,7 @@ def minimize(
         b_ub: One number for each row.
         A_eq: With `b_eq`, the constraints `A_eq @ x == b_eq`.
         b_eq: One number for each row.
+        integrality: 1 for an entry that must be whole, and 0 otherwise; one for all, or for each.
 
     Examples:
         >>> from cnfjax import MaxAffine, minimize
@@ -79,7 +91,7 @@ def minimize(
         >>> found.status, round(found.value, 5)
         ('optimal', 6.0)
     """
-    return _optimum(model, False, cost, (lower, upper), (A_ub, b_ub), (A_eq, b_eq))
+    return _optimum(model, False, cost, integrality, (lower, upper), (A_ub, b_ub), (A_eq, b_eq))
 
 
 def maximize(
@@ -92,6 +104,7 @@ def maximize(
     b_ub: ArrayLike | None = None,
     A_eq: ArrayLike | None = None,
     b_eq: ArrayLike | None = None,
+    integrality: ArrayLike | None = None,
 ) -> Optimum:
     """The global maximum of a concave model. The arguments are those of `minimize`.
 
@@ -100,16 +113,19 @@ def maximize(
         >>> round(maximize(-MaxAffine([-1.0, 2.0], [0.0, 0.0]), lower=3).value, 5)
         -6.0
     """
-    return _optimum(model, True, cost, (lower, upper), (A_ub, b_ub), (A_eq, b_eq))
+    return _optimum(model, True, cost, integrality, (lower, upper), (A_ub, b_ub), (A_eq, b_eq))
 
 
-def _optimum(model: Model, concave: bool, cost: Any, box: Any, below: Any, equal: Any) -> Optimum:
+def _optimum(
+    model: Model, concave: bool, cost: Any, integrality: Any, box: Any, below: Any, equal: Any
+) -> Optimum:
     require_model(model)
     frame, core = split_on_host(model)
     if frame.concave != concave:
         kind, call = ("convex", "minimize") if concave else ("concave", "maximize")
         raise ValueError(f"model is {kind}, so only `{call}` is a convex problem.")
-    cost = read_cost(cost, frame.element_shape, frame.columns)
+    cost = read_vector("cost", cost, frame.element_shape, frame.columns)
+    is_whole = read_integrality(integrality, frame.element_shape, frame.columns)
     stated = read_constraints(frame, box, below, equal)
     try:
         check_values(model)
@@ -117,16 +133,22 @@ def _optimum(model: Model, concave: bool, cost: Any, box: Any, below: Any, equal
         raise ValueError(f"model is not admissible, so it has no optimum: {error}.") from None
     region = (intersection(stated, frame.domain) or stated).region(frame.size)
     if region is None:
-        return _without_point("infeasible", frame.sign)
+        return _without_point("infeasible", frame.sign, True)
 
     core = core.precompose(frame.map_from(frame.in_entries()))
     origin = frame.origin.ravel()
     program = Program.of(core.add_affine(frame.sign * cost) if cost.any() else core)
     problem = lifted(program, origin, region)
     has_weights = len(problem.origin) > frame.size
-    found, status = least(*problem, None if has_weights else frame.space)
+    if is_whole.any():
+        found, status = least_whole(
+            *problem, np.pad(is_whole, (0, len(problem.origin) - frame.size))
+        )
+    else:
+        found, status = least(*problem, None if has_weights else frame.space)
+    certified = not (is_whole.any() and problem.program.is_linear)
     if found is None:
-        return _without_point(status, frame.sign)
+        return _without_point(status, frame.sign, certified)
     x = found.x[: frame.size]
     least_value = found.value
     if has_weights:
@@ -135,16 +157,18 @@ def _optimum(model: Model, concave: bool, cost: Any, box: Any, below: Any, equal
         status = status if np.isfinite(least_value) else "inaccurate"
     if status == "inaccurate":
         warn("x could not be shown to be feasible and optimal; it may be off.")
+    has_duals = status == "optimal" and not is_whole.any()
     offset = frame.offset + float(cost @ origin)
     return Optimum(
         x=x.reshape(frame.element_shape),
         value=offset + frame.sign * least_value,
         bound=offset + frame.sign * min(found.bound, least_value),
+        certified=certified,
         status=status,
-        duals=duals_of(found, problem.region, stated, frame) if status == "optimal" else None,
+        duals=duals_of(found, problem.region, stated, frame) if has_duals else None,
     )
 
 
-def _without_point(status: Status, sign: int) -> Optimum:
+def _without_point(status: Status, sign: int, certified: bool) -> Optimum:
     value = sign * (np.inf if status == "infeasible" else -np.inf)
-    return Optimum(x=None, value=value, bound=value, status=status, duals=None)
+    return Optimum(x=None, value=value, bound=value, certified=certified, status=status, duals=None)

@@ -18,10 +18,10 @@ def attempts(program: Program, origin: Floats, region: Region, x: Floats) -> Ite
     matrix = inequalities(stages, region)
     constants = np.concatenate([stage.constants for stage in stages])
     linear = LinearProgram(matrix, constants, lambda x: variables(stages, x - origin), region)
-    return linear.attempts(x, origin, _first_units(stages))
+    return linear.attempts(x, origin, first_units(stages))
 
 
-def _first_units(stages: list[Stage]) -> Floats:
+def first_units(stages: list[Stage]) -> Floats:
     """For each variable, a change that moves the value by at most about 1."""
     effects = np.eye(1, stages[-1].matrix.shape[1] + 1, stages[-1].matrix.shape[1])[0]
     for stage in reversed(stages):

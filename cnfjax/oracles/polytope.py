@@ -49,6 +49,7 @@ class Polytope(NamedTuple):
     Attributes:
         inside: One of its points.
         directions: Orthonormal columns, in those units, that span the steps within the equalities.
+        is_whole: The entries that an answer must have whole. The programs here ignore that.
     """
 
     region: Region
@@ -58,10 +59,14 @@ class Polytope(NamedTuple):
     equal: Rows
     inside: Floats
     directions: Floats
+    is_whole: NDArray[np.bool_]
 
     @classmethod
-    def of(cls, region: Region) -> "Polytope | None":
+    def of(cls, region: Region, is_whole: NDArray[np.bool_]) -> "Polytope | None":
         """Return `None` if the region is empty, and raise if it is unbounded."""
+        region = region.in_whole_units(is_whole)
+        if (region.low > region.high).any():
+            return None
         inside = feasible_point(region, np.clip(0.0, region.low, region.high))
         if inside is None:
             return None
@@ -75,7 +80,23 @@ class Polytope(NamedTuple):
         widths = high - low
         pinned = np.eye(len(widths))[widths == 0]
         directions = null_space(np.vstack([equal.in_units(widths).matrix, pinned, 0 * widths]))
-        return cls(region, low, high, below, equal, inside, directions)
+        return cls(region, low, high, below, equal, inside, directions, is_whole)
+
+    def pinned(self, x: Floats) -> "Polytope | None":
+        """Return the part of it that has the whole entries of `x`."""
+        return self.of(
+            self.region.with_box(self.low, self.high).pinned(x, self.is_whole), self.is_whole
+        )
+
+    def rounded(self, x: Floats) -> Floats:
+        return np.where(self.is_whole, x.round(), x)
+
+    def is_integral(self, x: Floats) -> NDArray[np.bool_]:
+        return np.asarray((x == self.rounded(x)).all(1))
+
+    @property
+    def inequalities(self) -> Rows:
+        return _sides(self.low, self.high).joined(self.below)
 
     @property
     def widths(self) -> Floats:
@@ -101,14 +122,23 @@ class Polytope(NamedTuple):
         found = self.nearest(self.low + self.widths * rng.normal(0.5, 0.3, len(self.low)))
         return self.inside if found is None else found
 
+    def deepest(self) -> Floats:
+        """Return the centre of the largest ball within the inequalities."""
+        matrix, room = self.inequalities.around(self.inside)
+        lengths = np.linalg.norm(matrix * self.widths @ self.directions, axis=1)
+        counts = lengths > 1e-13 * abs(matrix) @ self.widths
+        if not counts.any():
+            return self.inside
+        table = np.column_stack([matrix, -room])[counts] / lengths[counts, None]
+        return self.inside + self.lowest(table[:, :-1], table[:, -1], self.inside)[0]
+
     def nearest(self, x: Floats, *more: Rows, stretches: Floats | None = None) -> Floats | None:
         """Project `x`, by a step that meets these rows too; `None` if no such step was found.
 
         The columns of `stretches` are steps of length 1, in the coordinates of `directions`.
         """
         onto_equalities = np.linalg.lstsq(*self.equal.around(x).in_units(self.widths))[0]
-        box = _sides(self.low, self.high)
-        rows = box.joined(self.below).around(x).joined(*more).in_units(self.widths)
+        rows = self.inequalities.around(x).joined(*more).in_units(self.widths)
         axes = self.directions if stretches is None else self.directions @ stretches
         step = _step_into(rows.matrix @ axes, rows.around(onto_equalities.astype(float)).limits)
         if step is None:
@@ -127,15 +157,14 @@ class Polytope(NamedTuple):
         return found if found is not None and self.holds(found[None])[0] else None
 
     def lowest(
-        self, slopes: Floats, heights: Floats, centre: Floats, *more: Rows, radius: float = 1.0
+        self, slopes: Floats, heights: Floats, centre: Floats, *more: Rows
     ) -> tuple[Floats, float]:
         """Minimise `max(heights + slopes @ step)`, over feasible steps that meet these rows too.
 
-        No entry moves by more than `radius` times its width. Returns the step, and a certified
-        lower bound.
+        Returns the step, and a certified lower bound.
         """
-        low = np.maximum(self.low - centre, -radius * self.widths)
-        high = np.minimum(self.high - centre, radius * self.widths)
+        low = self.low - centre
+        high = self.high - centre
         below = _sides(low, high).joined(self.below.around(centre), *more)
         matrix, limits = below.joined(self.equal.around(centre))
         region = Region(matrix, limits, np.arange(len(limits)) >= len(below.limits), low, high)

@@ -45,6 +45,20 @@ class Region(NamedTuple):
         """How many of the first rows are the box."""
         return int(np.isfinite([self.low, self.high]).sum())
 
+    def with_box(self, low: Floats, high: Floats) -> Self:
+        rows = slice(self.box_rows, None)
+        return self.of(low, high, (self.matrix[rows], self.limits[rows], self.is_equal[rows]))
+
+    def pinned(self, x: Floats, where: NDArray[np.bool_]) -> Self:
+        return self.with_box(np.where(where, x, self.low), np.where(where, x, self.high))
+
+    def in_whole_units(self, is_whole: NDArray[np.bool_]) -> Self:
+        """Round the bounds of those entries inwards."""
+        if not is_whole.any():
+            return self
+        low = np.where(is_whole, np.ceil(self.low - 1e-9), self.low)
+        return self.with_box(low, np.where(is_whole, np.floor(self.high + 1e-9), self.high))
+
     def slacks(self, x: Floats) -> tuple[Floats, Floats]:
         """`limits - matrix @ x`, and the size of its terms."""
         return self.limits - self.matrix @ x, np.abs(self.limits) + abs(self.matrix) @ np.abs(x)

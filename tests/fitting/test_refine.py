@@ -5,7 +5,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from cnfjax import bounds, refine
+from cnfjax import bounds, reconstruct, refine
 from tests.references import random_convex, seeds
 
 pytestmark = pytest.mark.quick_compile
@@ -133,3 +133,31 @@ def test_bad_arguments_cost_no_call(arguments, message):
     with pytest.raises(ValueError, match=message):
         refine(**{"oracle": oracle, "candidates": CANDIDATES, "budget": 3, **arguments})
     assert not answered
+
+
+def test_without_a_tolerance_it_has_not_converged():
+    _, report = refine(kinked, CANDIDATES, budget=5, lipschitz=2)
+    assert not report.converged
+    assert "converged" not in str(report)
+    assert "0.001, NOT met" in str(refine(kinked, CANDIDATES, budget=5, tolerance=1e-3)[1])
+
+
+@pytest.mark.slow
+def test_in_many_dimensions_its_tangents_beat_random_ones():
+    rng = np.random.default_rng(0)
+    candidates, queries = rng.uniform(-1, 1, (2, 1000, 15))
+    weights = rng.normal(size=(15, 20)) / 4
+
+    def oracle(x):
+        terms = np.exp(x @ weights)
+        return terms.sum(1), terms @ weights.T
+
+    def error(model):
+        return np.square(model(queries) - np.exp(queries @ weights).sum(1)).mean()
+
+    def at_random(x):
+        y, gradients = oracle(x)
+        return error(reconstruct(x, y, gradients=gradients)[0])
+
+    draws = [at_random(rng.permutation(candidates)[:150]) for _ in range(5)]
+    assert error(refine(oracle, candidates, budget=150)[0]) < np.median(draws)

@@ -262,10 +262,9 @@ def test_it_never_touches_the_warning_filters(monkeypatch):
         return cnfjax.reconstruct(*arguments, **options)
 
     filters = []
-    monkeypatch.setattr("cnfjax.oracles.answers.reconstruct", spied)
-    monkeypatch.setattr("cnfjax.oracles.shrinking.reconstruct", spied)
+    monkeypatch.setattr("cnfjax.oracles.samples.reconstruct", spied)
     optimize(lambda x: bowl(x)[0], **BOX, budget=10)
-    assert filters == [warnings.filters] * 2
+    assert filters == [warnings.filters]
 
 
 @pytest.mark.parametrize(

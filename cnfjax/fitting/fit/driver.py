@@ -101,7 +101,7 @@ def fit(
         x: The points, along the first axis. The model takes elements shaped like them.
         y: One value for each point. Without it the model learns from `gradients` alone, and is 0
             at the mean of `x`.
-        key: A JAX random key; a fixed one by default. The same key gives the same model.
+        key: A JAX random key; a fixed one by default. On a CPU, it decides the model.
         context: A row for each point, on which the function may depend in any way. The model is
             then called as `model(x, context)`, and `model.at(context)` is an ordinary one.
         gradients: A gradient at each point, shaped like `x`, to be fitted too.

@@ -27,6 +27,7 @@ from cnfjax.fitting.refine.evaluations import (
     warn_of_stop,
 )
 from cnfjax.fitting.refine.report import RefinementReport
+from cnfjax.fitting.refine.typical import most_typical
 from cnfjax.kernel.host import HostKernel
 from cnfjax.models import Functional, lipschitz_bound
 from cnfjax.models.evaluation import values_at
@@ -116,7 +117,7 @@ def refine(
     )
     log = EvaluationLog(points, samples)
     search = _Refinement(points.take(np.s_[:]), log, shape)
-    with errors_with_samples(log):
+    with errors_with_samples(lambda: log.samples):
         with meter(progress, "refining", range(budget)) as calls:
             proposals = (search.next_candidate(tolerance or 0) for _ in calls)
             rows = itertools.takewhile(lambda row: row is not None, proposals)
@@ -155,14 +156,27 @@ class _Refinement:
         family = self._family()
         x = self.log.numbers[0].take(np.s_[:])
         chosen = self._widest(family)
+        width = self.widths[self.log.calls]
+        is_early = len(x.nearest) < 2 * min(len(self.anchor), 10) + 3
         # A constant that is estimated from a few samples may be far too small, so spread out first.
-        if not self.is_certified and len(x.nearest) < 2 * min(len(self.anchor), 10) + 3:
+        if not self.is_certified and is_early:
             asked = self.shape.space.to_coordinates(x.minus(self.anchor))
             chosen = int(cdist(self.placed, asked).min(1).argmax())
-        elif self.widths[self.log.calls] <= max(tolerance, 8 * family.error):
+        elif width <= max(tolerance, 8 * family.error):
             return None
+        elif not is_early and width > np.ptp(self.log.numbers[1].nearest):
+            # Intervals wider than all values mostly show which candidates lie far out.
+            typical = self._typical(x)
+            chosen = chosen if typical is None else typical
         is_same = x.minus(self.points.nearest[chosen]) == self.points.remainders[chosen]
         return None if is_same.all(1).any() else chosen
+
+    def _typical(self, x: Numbers) -> int | None:
+        """Only tangents gain by that: planes through values alone need the outermost samples."""
+        if len(self.log.numbers) < 3:
+            return None
+        gradients = self.log.numbers[2].take(np.s_[:]).nearest
+        return most_typical(self.points.minus(self.anchor), x.minus(self.anchor), gradients)
 
     def result(
         self, tolerance: float | None, failure: BaseException | None
@@ -187,7 +201,8 @@ class _Refinement:
             certified=bool(self.is_certified),
             assumed_lipschitz=float(self.lipschitz),
             lipschitz=float(lipschitz_bound(model)),
-            converged=failure is None if tolerance is None else bound <= tolerance,
+            converged=tolerance is not None and bound <= tolerance,
+            tolerance=tolerance,
             calls=self.log.calls,
             exception=failure,
             samples=self.log.samples,

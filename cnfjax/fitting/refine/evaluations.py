@@ -17,9 +17,9 @@ from cnfjax.precision import relative_rounding
 Oracle = Callable[[Floats], Any]
 
 
-def require_oracle(oracle: object) -> None:
+def require_oracle(oracle: object, name: str = "oracle") -> None:
     if not callable(oracle):
-        raise ValueError(f"oracle must be a function of points, not a {type(oracle).__name__}.")
+        raise ValueError(f"{name} must be a function of points, not a {type(oracle).__name__}.")
 
 
 def ask_in_turn(ask: Callable[[Any], None], points: Iterable[Any]) -> BaseException | None:
@@ -46,12 +46,12 @@ def warn_of_stop(driver: str, calls: int, failure: BaseException, holder: str) -
 
 
 @contextlib.contextmanager
-def errors_with_samples(log: Any) -> Iterator[None]:
-    """Attach `log.samples` to any error that is raised inside."""
+def errors_with_samples(samples_so_far: Callable[[], tuple[Floats, ...]]) -> Iterator[None]:
+    """Attach the samples to any error that is raised inside."""
     try:
         yield
     except BaseException as error:
-        error.samples = samples = log.samples  # type: ignore[attr-defined]
+        error.samples = samples = samples_so_far()  # type: ignore[attr-defined]
         error.add_note(f"The {len(samples[1])} evaluations so far are in this error's `samples`.")
         raise
 
@@ -81,24 +81,13 @@ class EvaluationLog:
         return self._stacked([entry if is_complete else entry[:2] for entry in self.entries])
 
     @property
-    def with_gradients(self) -> list[Numbers]:
-        """x, y and the gradients, of the entries that have a finite one."""
-        return self._stacked(list(filter(_has_gradient, self.entries)))
-
-    @property
     def samples(self) -> tuple[Floats, ...]:
         """Every entry, as arrays whose types say how they were rounded."""
         if not self.entries:
             return np.empty((0, *self.element)), np.empty(0)
         is_given = any(len(entry) > 2 for entry in self.entries)
         entries = self._padded(self.entries) if is_given else self.entries
-        return tuple(map(_as_array, self._stacked(entries)))
-
-    def flat(self, entries: list[list[Numbers]]) -> tuple[Floats, Floats, Floats]:
-        """Return the points, values and gradients of some entries, with flat rows."""
-        parts = self._stacked(self._padded(entries))
-        x, y, gradients = (part.nearest.reshape(len(entries), -1) for part in parts)
-        return x, y[:, 0], gradients
+        return tuple(map(as_array, self._stacked(entries)))
 
     def _padded(self, entries: list[list[Numbers]]) -> list[list[Numbers]]:
         missing = Numbers(np.full(self.element, np.nan), np.zeros(self.element), np.zeros(1))
@@ -112,9 +101,7 @@ class EvaluationLog:
     def ask(self, oracle: Oracle, point: Numbers) -> None:
         """Call the oracle on one flat row, and enter its answer."""
         given = point.as_array() if point.remainders.any() else point.nearest.copy()
-        self.enter(point, oracle(given.reshape(1, *self.element)))
-
-    def enter(self, point: Numbers, answer: Any) -> None:
+        answer = oracle(given.reshape(1, *self.element))
         is_pair = isinstance(answer, tuple | list) and len(answer) == 2
         value = read_values("the oracle's value", answer[0] if is_pair else answer)
         if value.nearest.size != 1:
@@ -170,7 +157,7 @@ def _has_gradient(entry: list[Numbers]) -> bool:
     return len(entry) > 2 and bool(np.isfinite(entry[2].nearest).all())
 
 
-def _as_array(numbers: Numbers) -> np.ndarray:
+def as_array(numbers: Numbers) -> np.ndarray:
     """Return `numbers.as_array()`, in the type that the finite numbers ask for."""
     is_finite = np.isfinite(numbers.nearest)
     array = numbers._replace(nearest=np.where(is_finite, numbers.nearest, 0)).as_array().copy()

@@ -17,7 +17,8 @@ class RefinementReport:
         certified: Whether that rests on a stated constant. If not, it is an estimate.
         assumed_lipschitz: The stated constant, or about twice the least that the samples allow.
         lipschitz: A proven bound on the model's Lipschitz constant, `lipschitz_bound(model)`.
-        converged: Whether the bound is within `tolerance`; without one, whether nothing failed.
+        converged: Whether there is a `tolerance`, and the bound is within it.
+        tolerance: The one that was asked for, or None.
         calls: How many calls of the oracle gave a value.
         exception: What the oracle raised, or the interrupt; otherwise None.
         samples: `(x, y)` or `(x, y, gradients)`: the earlier evaluations, then the new ones.
@@ -31,6 +32,7 @@ class RefinementReport:
     assumed_lipschitz: float
     lipschitz: float
     converged: bool
+    tolerance: float | None
     calls: int
     exception: BaseException | None
     samples: tuple[Floats, ...] = field(repr=False)
@@ -44,8 +46,10 @@ class RefinementReport:
             f"  error on the samples     RMSE {self.rmse:.3g}, largest {self.max_error:.3g}",
             f"  error on the candidates  at most {self.error_bound:.3g} ({basis})",
             f"  Lipschitz constant       {self.assumed_lipschitz:.6g} assumed",
-            f"  converged                {'yes' if self.converged else 'NO'}",
         ]
+        if self.tolerance is not None:
+            met = "met" if self.converged else "NOT met"
+            lines.append(f"  tolerance                {self.tolerance:.3g}, {met}")
         if self.repair:
             lines.insert(2, f"  repair of the data       at most {self.repair:.3g}")
         if self.exception is not None:
