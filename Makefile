@@ -44,6 +44,7 @@ benchmarks: $(VENV)/.benchmarks $(VENV)/.prices build/klax/.installed build/lpcf
 	$(BIN)/python -m benchmarks.bounds
 	$(BIN)/python -m benchmarks.curves $(DATA:%=--data %)
 	$(BIN)/python -m benchmarks.fields
+	$(BIN)/python -m benchmarks.structure $(DATA:%=--data %)
 	$(if $(DATA),$(BIN)/python -m benchmarks.denoiser --data $(DATA))
 	$(BIN)/python -m benchmarks.certificates
 	$(BIN)/python -m benchmarks.paper

@@ -5,6 +5,7 @@ from collections.abc import Callable, Sequence
 from typing import Any, Literal, Self
 
 import jax
+import narwhals.stable.v2 as nw
 import numpy as np
 from numpy.typing import ArrayLike
 from sklearn.base import BaseEstimator, RegressorMixin
@@ -15,6 +16,7 @@ from cnfjax.arrays import Floats
 from cnfjax.data.reading import read_weights
 from cnfjax.fitting.fit.driver import fit
 from cnfjax.fitting.reconstruct.driver import reconstruct
+from cnfjax.fitting.regress.covariates import Covariates
 from cnfjax.fitting.regress.driver import regress
 from cnfjax.labels import Columns, as_columns, require_same_rows
 from cnfjax.models.shape import SlopeBounds
@@ -47,6 +49,8 @@ class ConvexRegressor(RegressorMixin, BaseEstimator):
             each row to `.fit`.
         context: For `"fit"`: the columns, by index or by name, in which the function need not be
             convex. `space`, `monotone` and `slope_bounds` are about the other columns.
+        covariates: For `"regress"`: the columns, likewise, that enter linearly. They may hold text
+            or categories. Predictions include their terms.
         options: Any further arguments of the driver, such as `{"loss": "huber"}`.
         random_state: For `"fit"`. With `None` it has its fixed default key.
 
@@ -70,6 +74,7 @@ class ConvexRegressor(RegressorMixin, BaseEstimator):
         homogeneous: bool = False,
         interval: tuple[float | None, float | None] | None = None,
         context: Sequence[int | str] | None = None,
+        covariates: Sequence[int | str] | None = None,
         options: dict[str, Any] | None = None,
         random_state: int | np.random.RandomState | None = None,
     ) -> None:
@@ -85,6 +90,7 @@ class ConvexRegressor(RegressorMixin, BaseEstimator):
         self.homogeneous = homogeneous
         self.interval = interval
         self.context = context
+        self.covariates = covariates
         self.options = options
         self.random_state = random_state
 
@@ -104,7 +110,7 @@ class ConvexRegressor(RegressorMixin, BaseEstimator):
             labelled |= {f"interval[{index}]": end for index, end in enumerate(interval)}
         require_same_rows(**labelled)
         _refuse_masks(X=X, y=y)
-        checked, values = validate_data(self, X, y, dtype="numeric", y_numeric=True)
+        checked, values = validate_data(self, X, y, dtype=self._dtype, y_numeric=True)
         # A frame keeps its columns, since the driver reads their names and types.
         table = as_columns(X) or checked
         if self.method != "reconstruct":
@@ -116,6 +122,11 @@ class ConvexRegressor(RegressorMixin, BaseEstimator):
         x, context = self._split(table)
         if self.method == "fit":
             options |= {"key": self._key(), "context": context}
+        elif context is not None:
+            options["covariates"] = self._with_categories(X, context)
+            weights = np.ones(len(values)) if sample_weight is None else sample_weight
+            is_used = read_weights(weights, len(values)) > 0
+            self._reader = Covariates.of(options["covariates"], is_used)
         driver = _DRIVERS[self.method]
         self.model_, self.report_ = driver(x, values, **options | (self.options or {}))
         return self
@@ -124,9 +135,29 @@ class ConvexRegressor(RegressorMixin, BaseEstimator):
         """Return the model's values. Named columns must be in the order that they had in `fit`."""
         check_is_fitted(self)
         _refuse_masks(X=X)
-        checked = validate_data(self, X, dtype="numeric", reset=False)
+        checked = validate_data(self, X, dtype=self._dtype, reset=False)
         x, context = self._split(as_columns(X) or checked)
-        return np.asarray(self.model_(x, context), np.float64).ravel()
+        if self.covariates is None or context is None:
+            return np.asarray(self.model_(x, context), np.float64).ravel()
+        found = self.report_.coefficients
+        terms = self._reader.design(context) @ list(
+            found.values() if isinstance(found, dict) else found
+        )
+        values = np.asarray(self.model_(x), np.float64).ravel()
+        return np.asarray(values * np.exp(terms) if self.report_.loss == "log" else values + terms)
+
+    @property
+    def _dtype(self) -> str | None:
+        return "numeric" if self.covariates is None else None
+
+    def _with_categories(self, X: Any, covariates: Any) -> Any:
+        """Return those columns of a frame itself, since their arrays do not show categories."""
+        frame = nw.from_native(X, eager_only=True, pass_through=True)
+        return (
+            frame[:, self._other_columns()].to_native()
+            if isinstance(frame, nw.DataFrame)
+            else covariates
+        )
 
     def _driver_options(self, interval: Any) -> dict[str, Any]:
         """Return the arguments that the estimator's own parameters give the driver."""
@@ -136,6 +167,7 @@ class ConvexRegressor(RegressorMixin, BaseEstimator):
             ("ridge", self.ridge not in ("auto", 0), ["regress"]),
             ("max_planes", self.max_planes is not None, ["regress"]),
             ("interval", interval is not None, ["regress"]),
+            ("covariates", self.covariates is not None, ["regress"]),
             ("context", self.context is not None, ["fit"]),
         ):
             if is_set and self.method not in methods:
@@ -147,26 +179,37 @@ class ConvexRegressor(RegressorMixin, BaseEstimator):
         return options
 
     def _split(self, table: Columns | Floats) -> tuple[Any, Any]:
-        """Return the columns in which the model is convex, as elements, and the context's."""
-        context = self._context_columns()
+        """Return the columns in which the model is convex, as elements, and the others."""
+        context = self._other_columns()
         others = [index for index in range(self.n_features_in_) if index not in context]
         if not others:
-            raise ValueError("context takes every column of X. Leave at least one to be convex in.")
+            raise ValueError(
+                f"{self._others[0]} takes every column of X. Leave at least one to be convex in."
+            )
         x = _take(table, np.s_[:], others)
         element = self.space.element_shape if isinstance(self.space, Space) else None
         if element and len(element) > 1 and np.prod(element) == len(others):
             x = real_array("X", x).reshape(-1, *element)
         return x, _take(table, np.s_[:], context) if context else None
 
-    def _context_columns(self) -> list[int]:
-        chosen = np.ravel(np.array([] if self.context is None else self.context, object))
+    @property
+    def _others(self) -> tuple[str, Any]:
+        return (
+            ("context", self.context)
+            if self.covariates is None
+            else ("covariates", self.covariates)
+        )
+
+    def _other_columns(self) -> list[int]:
+        name, given = self._others
+        chosen = np.ravel(np.array([] if given is None else given, object))
         count = self.n_features_in_
         names = list(getattr(self, "feature_names_in_", ()))
         indices = [names.index(entry) if entry in names else entry for entry in chosen]
         for index in indices:
             is_integer = isinstance(index, numbers.Integral) and not isinstance(index, bool)
             if not (is_integer and -count <= index < count):
-                raise ValueError(f"context has {index!r}, which is no column of X.")
+                raise ValueError(f"{name} has {index!r}, which is no column of X.")
         return sorted({int(index) % count for index in indices})
 
     def _key(self) -> jax.Array | None:

@@ -13,6 +13,7 @@ from scipy.optimize import linprog
 
 import cnfjax
 from cnfjax import MaxAffine
+from cnfjax.fitting.fit.symmetry import Group
 
 pytestmark = pytest.mark.quick_compile
 
@@ -57,6 +58,7 @@ KINDS = {
         sum(cnfjax.compose(raw, m) for raw in [smooth()] for m in MAPS)
         + cnfjax.sum_squares(MAPS[0, :2], [0.3, 0])
     ),
+    "symmetric": lambda: Group(np.array([np.eye(3), -np.eye(3)[::-1]])).mean_of(kind("smooth")),
     "integral": lambda: cnfjax.integral(
         cnfjax.compose(kind("planes"), MAPS[0, :, :2]), cnfjax.spaces.L2([0, 0.7, 2])
     ),
@@ -76,6 +78,7 @@ KINDS = {
 }
 WITH_CONTEXT = {name for name in KINDS if "context" in name}
 CURVED = {"smooth", "power", "hull", "strongly convex", "composed raw", "integral of raw"}
+CURVED |= {"symmetric"}
 
 
 @functools.cache

@@ -16,6 +16,7 @@ pytestmark = [pytest.mark.quick_compile, pytest.mark.filterwarnings("ignore:The 
 RNG = np.random.default_rng(0)
 X = RNG.uniform(0.2, 2, (40, 2))
 FAR = RNG.normal(size=(50, 2)) * np.geomspace(0.1, 30, 50)[:, None]
+Z = np.sin(99 * X[:, 0])
 SMALL = functools.partial(init_smooth, hinges=4, norms=2, logsumexps=1, planes=4)
 
 OPTIONS = {
@@ -39,6 +40,13 @@ DRIVERS = {
     "refine": lambda f, **shape: cnfjax.refine(f, X, budget=20, **shape),
     "few planes": lambda f, **shape: cnfjax.regress(X, f(X), max_planes=8, ridge=0, **shape),
     "fit": lambda f, **shape: fit(X, f(X), architecture=SMALL, steps=600, **shape),
+    "log loss": lambda f, **shape: cnfjax.regress(X, f(X), loss="log", **shape),
+    "expectile": lambda f, **shape: cnfjax.regress(X, f(X) + 0.01 * Z, loss="expectile", **shape),
+    "covariates": lambda f, **shape: cnfjax.regress(X, f(X) + Z, covariates=Z, **shape),
+    "fit with a symmetry": lambda f, **shape: DRIVERS["fit"](f, symmetry=np.eye(2)[::-1], **shape),
+    "fit through Jacobians": lambda f, **shape: DRIVERS["fit"](
+        f, gradients=(f(X + 1e-6 * FAR[:40]) - f(X)) / 1e-6, jacobians=FAR[:40], **shape
+    ),
 }
 
 
@@ -71,7 +79,7 @@ def assert_shape(model, names, may_end=False):
 def cases():
     for driver, count in itertools.product(DRIVERS, (1, 2)):
         for names in itertools.combinations(OPTIONS, count):
-            is_quick = count == 1 and driver not in ("fit", "few planes")
+            is_quick = count == 1 and driver in ("reconstruct", "regress", "convex_hull", "refine")
             marks = () if is_quick else pytest.mark.slow
             yield pytest.param(driver, names, marks=marks, id=f"{driver}-{'-'.join(names)}")
 

@@ -9,6 +9,7 @@ import numpy as np
 
 import cnfjax
 from cnfjax import Functional, MaxAffine, representer, spaces
+from cnfjax.fitting.fit.symmetry import Group
 from cnfjax.models.partly_convex import PartlyConvex
 from cnfjax.models.retraction import Box, Limits
 from tests.references import network, scrambled, smooth_model
@@ -90,6 +91,16 @@ _OTHERS = {
     "raw with context": lambda: scrambled(_raw_smooth(context=2, lipschitz=2), 0),
     "partly convex": _partly_convex,
     "named raw": lambda: cnfjax.to_params(specimen("named")),
+    "symmetric": lambda: Group(np.array([np.eye(3), -np.eye(3)])).mean_of(specimen("named")),
+    "restricted shape": lambda: cnfjax.restrict(_reconstruction((3,), lipschitz=50), lower=-2.9),
+    "integral of a power": lambda: cnfjax.integral(
+        cnfjax.constrain(_raw_smooth(strong_convexity=0)), spaces.Sobolev(GRID), order=2
+    ),
+    "hull with an edge": lambda: cnfjax.convex_hull(
+        x := 9 * np.sin(np.arange(60).reshape(20, 3) ** 2), np.exp(4 * x[:, 0])
+    )[0],
+    "combined with context": lambda: 2 * specimen("partly convex") + specimen("raw with context"),
+    "trainable with context": lambda: cnfjax.to_params(specimen("partly convex")),
     "expansion": lambda: representer.solve(
         representer.Gaussian(0.5), GRID, GRID**2, basis="constant"
     )[0],

@@ -16,7 +16,12 @@ from cnfjax.spaces.base import read_space
 
 
 class Given(NamedTuple):
-    """The user's rows, checked and otherwise as they came."""
+    """The user's rows, checked and otherwise as they came.
+
+    Attributes:
+        observed: For each row, a Jacobian with its observed `J.T @ gradient` as a last row.
+            `slopes` then holds only estimates.
+    """
 
     x: Numbers
     y: Numbers
@@ -24,6 +29,7 @@ class Given(NamedTuple):
     weights: Floats
     space: Space
     context: Numbers | None = None
+    observed: Numbers | None = None
 
 
 def read_given(
@@ -71,6 +77,7 @@ def samples_of(given: Given, stated: Shape, exact: bool = False) -> Samples:
     space = given.space
     used = np.flatnonzero(weights)
     keyed = [given.x, *([given.context] if given.context else []), *parts[1:]]
+    keyed += [given.observed] if given.observed else []
     firsts, places = distinct_rows(np.hstack([part.take(used).keys for part in keyed]))
     x, y, *slopes = (part.take(used[firsts]) for part in parts)
     check_resolution("x", x.nearest)
@@ -97,6 +104,7 @@ def samples_of(given: Given, stated: Shape, exact: bool = False) -> Samples:
         value_step=float(y.steps(offset)[0]),
         gradient_step=slopes[0].steps(0 * origin) if slopes else 0 * origin,
         context=given.context and given.context.take(used[firsts]),
+        observed=given.observed and given.observed.nearest[used[firsts]],
     )
 
 

@@ -50,6 +50,7 @@ class Samples:
         residual: How far the points were moved, at most, to put them in a subspace.
         confinement: Orthonormal rows, if slopes are to be projected on that subspace too.
         context: Its rows as they were given, if it was.
+        observed: As in `Given`, if the gradients were seen only through Jacobians.
         bounds: The least and the greatest that a model's `values` may be, as two columns.
         stated: The user's shape, in the coordinates of the space.
         is_flattened: Whether `values` are without the term of strong convexity.
@@ -75,12 +76,13 @@ class Samples:
     confinement: Floats | None = None
     given_whitening: Whitening | None = None
     context: Numbers | None = None
+    observed: Floats | None = None
     bounds: Floats | None = None
     is_flattened: bool = False
 
     def take(self, rows: Any) -> "Samples":
         """Some of them, in the same coordinates. Their whitening is their own."""
-        names = "points", "values", "partials", "rows", "weights", "bounds"
+        names = "points", "values", "partials", "rows", "weights", "bounds", "observed"
         arrays: Any = {n: getattr(self, n)[rows] for n in names if getattr(self, n) is not None}
         parts: Any = {
             n: getattr(self, n).take(rows) for n in ("x", "y", "context") if getattr(self, n)
@@ -174,6 +176,10 @@ class Samples:
         return (
             slopes if self.confinement is None else slopes @ self.confinement.T @ self.confinement
         )
+
+    def partials_of(self, slopes: Floats) -> Floats:
+        """From the coordinates of the points to partial derivatives."""
+        return self.space.to_partials(slopes if self.basis is None else slopes @ self.basis)
 
     def model(self, core: Model) -> Functional:
         """Return the user's function, from a core that is fitted to the points and flat values."""

@@ -28,6 +28,8 @@ class Standard(NamedTuple):
         decoder: `points @ decoder` gives `samples.points` back.
         y_scale: Zero if the samples show nothing but a constant.
         context_origin, context_factors: These scale a context, if the samples have one.
+        jacobians: If not `None`, `gradients` has the slopes times these, row by row.
+        jacobian_unit: What they were divided by.
     """
 
     points: Floats
@@ -38,6 +40,8 @@ class Standard(NamedTuple):
     y_scale: float
     context_origin: Any = None
     context_factors: Any = None
+    jacobians: Floats | None = None
+    jacobian_unit: float = 0.0
 
     def contexts(self, samples: Samples) -> Floats | None:
         if samples.context is None:
@@ -48,11 +52,21 @@ class Standard(NamedTuple):
         """Other samples in these coordinates."""
         scale = self.y_scale or 1
         gradients = samples.gradients
-        return self._replace(
+        standard = self._replace(
             points=samples.points @ self.encoder,
             values=samples.values / scale,
             gradients=None if gradients is None else gradients @ self.decoder.T / scale,
         )
+        return standard.with_jacobians(samples)
+
+    def with_jacobians(self, samples: Samples) -> "Standard":
+        """Scale them so that, on average, each coordinate's slope is seen once."""
+        if samples.observed is None:
+            return self
+        jacobians = samples.partials_of(self.encoder.T) @ samples.observed[:, :-1]
+        unit = self.jacobian_unit or float(np.sqrt(np.square(jacobians).sum(2).mean())) or 1.0
+        gradients = samples.sign * samples.observed[:, -1] / (self.y_scale or 1) / unit
+        return self._replace(gradients=gradients, jacobians=jacobians / unit, jacobian_unit=unit)
 
 
 def has_too_many_axes(samples: Samples, shape: Shape) -> bool:
@@ -107,7 +121,8 @@ def standardise(samples: Samples, shape: Shape) -> Standard:
         y_scale = max(y_scale, float(np.abs(shape.least_norm_slope) @ np.abs(decoder).max(0)))
     values = samples.values / y_scale if y_scale else np.zeros(count)
     gradients = None if gradients is None else gradients / (y_scale or 1)
-    return Standard(points, values, gradients, encoder, decoder, y_scale, *_context_units(samples))
+    units: Any = encoder, decoder, y_scale, *_context_units(samples)
+    return Standard(points, values, gradients, *units).with_jacobians(samples)
 
 
 def _context_units(samples: Samples) -> tuple[Floats, ...]:

@@ -42,7 +42,7 @@ class Table(NamedTuple):
             return cls(samples, None, samples.rows, samples.weights, starts)
         # Sorting by hashes is many times faster than by the numbers, and copies none of them.
         points = _hashes([given.x, *([given.context] if given.context else [])], used)
-        rest = _hashes([given.y, *([given.slopes] if given.slopes else [])], used)
+        rest = _hashes(list(filter(None, (given.y, given.slopes, given.observed))), used)
         order = np.lexsort((rest, points))
         used = used[order]
         is_new_point = np.append(True, np.diff(points[order]) != 0)
@@ -65,6 +65,18 @@ class Table(NamedTuple):
         if self.given is None:
             return self.summary.context
         return self.given.context and self.given.context.take(self.rows)
+
+    def of_first_rows(self, count: int) -> "Table":
+        """Return the samples that come from the user's first rows, in the same coordinates."""
+        if self.given is not None:
+            return self
+        rows = self.summary.rows < count
+        whitening = self.summary.whitening
+        whitening = whitening._replace(points=whitening.points[rows])
+        samples = dataclasses.replace(self.summary.take(rows), given_whitening=whitening)
+        return Table(
+            samples, None, samples.rows, samples.weights, samples.starts_of_distinct_points()
+        )
 
     def blocks(self) -> Iterator[Samples]:
         """All the samples, in the coordinates of the summary."""
@@ -90,6 +102,7 @@ class Table(NamedTuple):
                 points=points if basis is None else points @ basis.T,
                 values=summary.sign * y.minus(summary.offset)[:, 0],
                 partials=given.slopes and summary.sign * given.slopes.nearest[rows],
+                observed=given.observed and given.observed.nearest[rows],
                 rows=rows,
                 weights=self.weights[start : start + size],
                 residual=residual,

@@ -11,6 +11,7 @@ import numpy as np
 from cnfjax.models import Model
 from cnfjax.models.expansion import Expansion
 from cnfjax.models.ranges import Constraint
+from cnfjax.notices import silenced
 
 _MISFITS = AssertionError, AttributeError, IndexError, KeyError, TypeError, ValueError
 
@@ -51,7 +52,8 @@ def _check_shapes(tree: Any) -> None:
         if frame is not None:
             _check_names(frame.element_shape, frame.columns)
             context = np.zeros(frame.element_shape, np.float32)
-        jax.eval_shape(type(tree).__call__, tree, np.zeros(element, np.float32), context)
+        with silenced():  # no value is rounded here
+            jax.eval_shape(type(tree).__call__, tree, np.zeros(element, np.float32), context)
     elif isinstance(tree, Expansion):
         element = tree.centers.shape[1:]
         columns = tree.columns

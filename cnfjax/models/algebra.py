@@ -41,7 +41,8 @@ def minimum(*terms: Model | ArrayLike) -> Model:
 def anchor(model: Model, at: ArrayLike = 0.0) -> Model:
     """The model less its tangent plane at a point, so that its minimum is 0, at that point.
 
-    A concave model has its maximum there. At a kink, the plane is that of `jax.grad(model)`.
+    A concave model has its maximum there. At a kink, the plane is that of `jax.grad(model)`. All
+    slopes shift by that plane's, so a monotone model does not stay monotone.
 
     Args:
         model: Any model or raw parameters.

@@ -134,6 +134,8 @@ class Costly:
         lowered[: self.checked] = self.excess[: self.checked]
         for row in range(self.checked, len(rows)):
             excess = cuts.excess(row)
+            if excess.max() <= 0:
+                continue
             beyond = excess - self._allowed(cuts, row)
             if beyond.max() > 0:
                 side, other, part = np.unravel_index(beyond.argmax(), beyond.shape)

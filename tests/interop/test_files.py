@@ -12,14 +12,12 @@ import jax
 import numpy as np
 import pytest
 
-from cnfjax import Functional, MaxAffine, load, save, spaces, to_params
+from cnfjax import Functional, MaxAffine, from_cuts, load, save, spaces, to_params
 from cnfjax.interop import schema
 from tests.zoo import EVERYTHING, GRID, probes, specimen, values_of
 
 pytestmark = pytest.mark.quick_compile
 
-UNRELEASED = {"Combination", "TemplateParams", "Shape", "Template"}
-UNRELEASED |= {"Composed", "Shared", "Domain", "Edge", "Integral", "Stencil", "Power"}
 RELEASED = [
     p for p in sorted(Path(__file__).parents[1].glob("files/*/*.npz")) if p.stem != "values"
 ]
@@ -53,7 +51,7 @@ def test_released_names_come_back():
 
 def test_each_kind_has_a_released_file():
     headers = (np.load(file)["header"].item().decode() for file in RELEASED)
-    assert set(re.findall(r'"kind": "(\w+)"', "".join(headers))) == set(schema.KINDS) - UNRELEASED
+    assert set(re.findall(r'"kind": "(\w+)"', "".join(headers))) == set(schema.KINDS)
     assert {name.replace(" ", "_") for name in EVERYTHING} <= {file.stem for file in RELEASED}
 
 
@@ -211,3 +209,9 @@ def test_saving_keeps_the_mode_and_errors_name_the_path(path):
             save(target, specimen("planes"))
         assert caught.value.filename == str(target)
         assert ".saving" not in str(caught.value)
+
+
+def test_a_model_that_float32_cannot_resolve_is_kept_without_a_warning(path):
+    model = from_cuts([1e9, 1e9 + 1], [0.0, 0.0], [-1.0, 1.0])
+    save(path, model)
+    assert load(path)(1e9 + 0.5) == -0.5

@@ -16,6 +16,7 @@ from cnfjax.data.table import Table
 from cnfjax.fitting.fit.limits import into_box
 from cnfjax.models import AffineMap, Core, Functional, Model, Params, lipschitz_bound
 from cnfjax.models.cores.quadratic import Quadratic
+from cnfjax.models.frame import add
 from cnfjax.models.partly_convex import PartlyConvex
 from cnfjax.models.retraction import Limits, flattened
 from cnfjax.models.shape import Shape
@@ -73,17 +74,19 @@ def partly_convex_model(
     return samples.model(core)
 
 
-def zero_at_mean(model: Functional, table: Table) -> Functional:
+def zero_at_mean(model: Model, table: Table) -> Model:
+    if not isinstance(model, Functional):
+        return model
     step = sum(block.weights @ block.centred for block in table.blocks()) / table.weights.sum()
     if isinstance(model.core, PartlyConvex):
         zero = model.frame.to_core(np.asarray(step)[None])[0]
         return dataclasses.replace(model, core=dataclasses.replace(model.core, zero=zero))
     mean = table.summary.origin + np.reshape(step, model.element_shape)
-    return dataclasses.replace(model, offset=np.asarray(model.offset) - model(mean))
+    return dataclasses.replace(model, offset=add(model.offset, -np.asarray(model(mean))))
 
 
 def gradient_errors(model: Model, samples: Samples) -> Floats:
-    """For each sample, the errors of the model's partial derivatives."""
+    """For each sample, the errors of the model's partial derivatives, or of what was observed."""
     centred = model
     steps = samples.elements
     if isinstance(model, Functional) and model.origin is not None:
@@ -100,4 +103,7 @@ def gradient_errors(model: Model, samples: Samples) -> Floats:
         return jax.grad(lambda x: centred(x, context).sum())(x).reshape(len(rows), -1)
 
     found = in_blocks(gradients, np.arange(len(samples.rows)), _ROWS_PER_CALL)
+    if samples.observed is not None:
+        seen = np.einsum("nd,ndk->nk", found, samples.observed[:, :-1])
+        return np.asarray(seen - samples.observed[:, -1])
     return samples.sign * found - samples.partials

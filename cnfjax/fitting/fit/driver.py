@@ -46,9 +46,10 @@ from cnfjax.fitting.fit.starts import (
     read_start,
 )
 from cnfjax.fitting.fit.summary import report_of
+from cnfjax.fitting.fit.symmetry import Group
 from cnfjax.kernel.host import HostKernel
 from cnfjax.labels import in_column_order
-from cnfjax.models import Functional, Model, init, lipschitz_bound
+from cnfjax.models import Model, init, lipschitz_bound
 from cnfjax.models.base import require_model
 from cnfjax.models.composition import without_domain
 from cnfjax.models.ranges import replace
@@ -70,6 +71,7 @@ def fit(
     key: Array | None = None,
     context: ArrayLike | None = None,
     gradients: ArrayLike | None = None,
+    jacobians: ArrayLike | None = None,
     gradient_weight: float = 0.1,
     weights: ArrayLike | None = None,
     space: Space | None = None,
@@ -80,6 +82,7 @@ def fit(
     strong_convexity: float | None = None,
     concave: bool = False,
     homogeneous: bool = False,
+    symmetry: ArrayLike | None = None,
     local: bool | None = None,
     strict: bool = False,
     architecture: Architecture | None = None,
@@ -105,6 +108,8 @@ def fit(
         context: A row for each point, on which the function may depend in any way. The model is
             then called as `model(x, context)`, and `model.at(context)` is an ordinary one.
         gradients: A gradient at each point, shaped like `x`, to be fitted too.
+        jacobians: Shaped `(N, d, k)`. Row `n` of `gradients` then has the `k` numbers
+            `jacobians[n].T @ gradient`: for `x` made from other variables, or for some directions.
         gradient_weight: How much their squared error counts beside the values', on scaled data.
         weights: How much each row counts. Zero leaves it out.
         space: The Hilbert space of the rows of `x`, from `cnfjax.spaces`; Euclidean by default.
@@ -119,6 +124,8 @@ def fit(
             `monotone`. Otherwise the model is globally Lipschitz.
         concave: Fit a concave function.
         homogeneous: Give it `f(t x) = t f(x)` for `t >= 0`.
+        symmetry: One or more matrices `g`, which generate a group of at most 1,024. The model has
+            `f(g @ x) = f(x)`, and takes that many times as long to evaluate.
         local: Whether to fit the `integral` of a density over the grid of `space`. By default, in
             `L2` and `Sobolev`, such models compete with the others. They train by second-order
             steps, and so without `optimizer`, `batch_size` and `mesh`.
@@ -161,8 +168,8 @@ def fit(
         x = in_column_order("x", x, start.frame.columns)
         if context is not None and start.context_frame is not None:
             context = in_column_order("context", context, start.context_frame.columns)
-    given = read_samples_or_gradients(x, y, gradients, weights, space, context)
-    shape = read_shape(
+    given = read_samples_or_gradients(x, y, gradients, jacobians, weights, space, context)
+    shape = stated = read_shape(
         given.space,
         given.x.columns,
         concave=concave,
@@ -172,10 +179,19 @@ def fit(
         homogeneous=homogeneous,
         strong_convexity=strong_convexity,
     )
-    has_own_network = strict or architecture is not None or start is not None or alpha is not None
+    has_own_network = strict or any(o is not None for o in (architecture, start, alpha, jacobians))
     local = read_local(local, given, has_own_network, y is not None)
+    rng = read_key(key)
+    count = len(given.weights)
+    group = None if symmetry is None else Group.generated_by(symmetry, given)
+    if start is not None:
+        check_start(start, given, shape)
+    if group is not None:
+        start = start and group.unwrapped(start, given)
+        shape = group.narrowed(shape)
+        given = group.images(given, rng)
     table, shape, standard, local = _standardised(given, shape, alpha, start, local)
-    trainer, by_context = _trainer(table, shape, standard, settings, read_key(key), mesh, progress)
+    trainer, by_context = _trainer(table, shape, standard, settings, group, rng, mesh, progress)
     trained = found = None
     if not local:
         architecture = _STRICT if strict else architecture
@@ -198,15 +214,24 @@ def fit(
             "slopes, or reads few enough numbers. Pass local=False."
         )
     held_out = _held_out_square(trainer, trained, by_context)
+    # Gradients leave a constant open. With a context, only the networks themselves can fix it.
+    is_unpinned = y is None and not homogeneous
+    if is_unpinned and given.context:
+        model = zero_at_mean(model, table)
+    if group is not None:
+        model = group.mean_of(model)
+        bound = stated.max_norm if given.context else float(lipschitz_bound(model))
+        table = table.of_first_rows(count)
+        trainer.standard = standard = standard.at(table.summary)
     report_on = functools.partial(report_of, trainer, table, trained, model, bound, held_out)
     if y is None:
-        if given.context is None and found is None:
+        if given.context is None and found is None and jacobians is None:
             warn_if_gradients_fall(table.summary, standard)
         report = report_on(gradient_errors(model, block) for block in table.blocks())
-        if isinstance(model, Functional) and not homogeneous:
-            model = zero_at_mean(model, table)
     else:
         report = _checked_on_values(model, trainer, table, shape, report_on)
+    if is_unpinned and not given.context:
+        model = zero_at_mean(model, table)
     if found is not None:
         won = found.candidate
         return model, dataclasses.replace(report, order=won.order, has_global_part=won.is_sum)
@@ -223,8 +248,6 @@ def _standardised(
             "strong_convexity above 0 takes a square matrix, and so at most "
             f"{_MAX_QUADRATIC_SIZE:,} columns, where x has {size:,}."
         )
-    if start is not None:
-        check_start(start, given, shape)
     # `alpha` is a promise about every sample, so no summary of them will do.
     table = Table.of(given, shape, whole=alpha is not None)
     if start is not None and given.context is not None:
@@ -245,6 +268,7 @@ def _trainer(
     shape: Shape,
     standard: Standard,
     settings: Settings,
+    group: Group | None,
     rng: np.random.Generator,
     mesh: Mesh | None,
     progress: bool,
@@ -253,7 +277,12 @@ def _trainer(
     budget = Budget.of(
         len(table.rows), standard.points.shape[1], settings.steps, settings.batch_size
     )
-    shuffles = [Shuffle.of(table.starts, table.weights, rng)]
+    if group is None:
+        shuffles = [Shuffle.of(table.starts, table.weights, rng)]
+    else:
+        # A sample's images would tell a network its value, so they are held out with it.
+        x = table.summary.x if table.given is None else table.given.x.take(table.rows)
+        shuffles = [Shuffle.of_groups(group.orbits(x.nearest), table.weights, rng)]
     contexts = table.contexts
     if contexts is not None:
         budget = budget.with_context(settings.steps)

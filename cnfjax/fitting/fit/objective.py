@@ -67,12 +67,12 @@ class Change(NamedTuple):
 class Objective(eqx.Module):
     """
     Attributes:
-        points, values, gradients, contexts, weights: Standardised, shuffled and padded.
+        points, values, gradients, contexts, jacobians, weights: Standardised, shuffled and padded.
         columns: The slope of each of the user's scaled columns; none if there are too many.
         limits: The stated shape.
         bound_ratio: By how much the quick Lipschitz bound is known to exceed the tight one.
         gradient_metric: If there are no values: an error of a slope, times this, has the length
-            of the root mean square error in the user's partial derivatives, over `y_scale`.
+            of the root mean square error in the user's `gradients`, over `y_scale`.
         fixed: A part of the model that is not trained, and that the cores here leave out.
         change: From the coordinates of the parameters, if they are not the standard ones.
     """
@@ -81,6 +81,7 @@ class Objective(eqx.Module):
     values: Array
     gradients: Array | None
     contexts: Array | None
+    jacobians: Array | None
     weights: Array
     columns: Array
     limits: Limits
@@ -147,7 +148,10 @@ class Objective(eqx.Module):
             misfit = jnp.zeros_like(predicted)
         else:
             predicted, pullback = jax.vjp(evaluate, self.points[rows])
-            errors = pullback(jnp.ones_like(predicted))[0] - self.gradients[rows]
+            slopes = pullback(jnp.ones_like(predicted))[0]
+            if self.jacobians is not None:
+                slopes = contract("nd,ndk->nk", slopes, self.jacobians[rows])
+            errors = slopes - self.gradients[rows]
             misfit = jnp.square(errors).sum(1)
             if self.gradient_metric is not None:
                 errors = contract("nd,de->ne", errors, self.gradient_metric)
@@ -177,11 +181,11 @@ def objective_of(
     columns = standard.decoder.T[np.ptp(samples.points, axis=0) > 0]
     columns = columns / np.maximum((standard.points[:4096] @ columns.T).std(0), 1e-300)[:, None]
     user_loss = gradient_metric = fixed = None
-    if gradient_weight is None:
-        encoder = (
-            standard.encoder.T if samples.basis is None else standard.encoder.T @ samples.basis
-        )
-        factor = np.linalg.qr(samples.space.to_partials(encoder).T).R.T
+    if gradient_weight is None and standard.jacobians is not None:
+        count = standard.jacobians.shape[2]
+        gradient_metric = on_device(np.eye(count) * standard.jacobian_unit / count**0.5)
+    elif gradient_weight is None:
+        factor = np.linalg.qr(samples.partials_of(standard.encoder.T).T).R.T
         gradient_metric = on_device(factor / samples.origin.size**0.5)
     if strong_convexity:
         factor = (
@@ -200,12 +204,13 @@ def objective_of(
             )
         user_loss = UserLoss(loss, *map(on_device, (*units, baseline or 1)))
     arrays = jax.device_put(_shuffled(table, shuffle, standard, dtype))
-    points, values, gradients, contexts, weights = arrays
+    points, values, gradients, contexts, jacobians, weights = arrays
     return Objective(
         points,
         values,
         gradients,
         contexts,
+        jacobians,
         weights,
         on_device(columns if len(columns) <= MAX_COLUMNS else columns[:0]),
         jax.tree.map(on_device, limits_in_training(shape, standard)),
@@ -219,11 +224,11 @@ def objective_of(
 
 
 def _shuffled(table: Table, shuffle: Shuffle, standard: Standard, dtype: Any) -> tuple[Any, ...]:
-    """The points, values, gradients, contexts and weights of all the samples."""
+    """The points, values, gradients, contexts, Jacobians and weights of all the samples."""
 
     def parts(samples: Samples) -> tuple[Any, ...]:
         block = standard if samples is table.summary else standard.at(samples)
-        return *block[:3], standard.contexts(samples)
+        return *block[:3], standard.contexts(samples), block.jacobians
 
     places = np.empty_like(shuffle.order)
     places[shuffle.order] = np.arange(len(places))

@@ -18,6 +18,7 @@ from cnfjax.fitting.fit.marquardt import LeastSquares, iterates
 from cnfjax.fitting.fit.training import Checkpoint
 from cnfjax.models import Core
 from cnfjax.models.ranges import map_constrained
+from cnfjax.numerics import contract
 
 _WORK_ON_VALUES, _WORK_ON_GRADIENTS = 2e10, 1e11  # in products, for one model
 _MIN_STEPS = 10
@@ -49,7 +50,8 @@ def polished(
 
     def weighted(function: Callable[..., Array], flat: Floats, rows: Indices) -> Floats:
         def at(samples: Indices) -> Array:
-            return function(flat, logs, standard.points[samples], targets[samples])
+            jacobians = None if standard.jacobians is None else standard.jacobians[samples]
+            return function(flat, logs, standard.points[samples], targets[samples], jacobians)
 
         roots = np.sqrt(shuffle.weights[rows] / shuffle.weights[rows].sum())
         scaled = (in_blocks(at, shuffle.order[rows], _ROWS_PER_CALL).T * roots).T
@@ -79,13 +81,17 @@ def _core(flat: Any, layout: Core) -> Core:
 
 
 @jax.jit
-def _residuals(flat: Array, layout: Core, points: Array, targets: Array) -> Array:
+def _residuals(flat: Array, layout: Core, points: Array, targets: Array, jacobians: Any) -> Array:
     evaluate = _core(flat, layout).evaluate
-    predict = evaluate if targets.ndim == 1 else jax.grad(lambda x: evaluate(x).sum())
-    return predict(points) - targets
+    if targets.ndim == 1:
+        return evaluate(points) - targets
+    slopes = jax.grad(lambda x: evaluate(x).sum())(points)
+    return (slopes if jacobians is None else contract("nd,ndk->nk", slopes, jacobians)) - targets
 
 
 @jax.jit
-def _jacobian(flat: Array, layout: Core, points: Array, targets: Array) -> Array:
-    one_row = jax.jacrev(lambda flat, x, y: _residuals(flat, layout, x[None], y[None])[0])
-    return jax.vmap(one_row, (None, 0, 0))(flat, points, targets)
+def _jacobian(flat: Array, layout: Core, *rows: Any) -> Array:
+    def one_row(flat: Array, row: Any) -> Array:
+        return _residuals(flat, layout, *jax.tree.map(lambda part: part[None], row))[0]
+
+    return jax.vmap(jax.jacrev(one_row), (None, 0))(flat, rows)

@@ -7,22 +7,21 @@ from numpy.typing import ArrayLike
 
 from cnfjax.arguments import positive_integer, positive_number
 from cnfjax.arrays import Floats
-from cnfjax.data.diagnostics import warn_if_independent
-from cnfjax.data.reading import read_given, samples_of
+from cnfjax.data.reading import read_given
 from cnfjax.data.samples import Samples
-from cnfjax.data.subspace import project_on_span, restrict_to_subspace, subspace_summary
+from cnfjax.data.subspace import subspace_summary
 from cnfjax.fitting.regress.diagnostics import warn_if_misfit, warn_if_swamped
-from cnfjax.fitting.regress.fitter import FittedPlanes, Fitter
-from cnfjax.fitting.regress.formulation import check_size_early
+from cnfjax.fitting.regress.fitter import FittedPlanes
 from cnfjax.fitting.regress.interval import Interval
-from cnfjax.fitting.regress.losses import read_loss
+from cnfjax.fitting.regress.losses import LossName, read_loss
 from cnfjax.fitting.regress.planes import errors_of
 from cnfjax.fitting.regress.report import RegressionReport
-from cnfjax.fitting.regress.sizes import centred_on_median
-from cnfjax.fitting.regress.tuning import tuned_fit
+from cnfjax.fitting.regress.rounds import Regression
+from cnfjax.fitting.regress.working import WorkingRows
 from cnfjax.kernel.host import HostKernel
+from cnfjax.labels import require_same_rows
 from cnfjax.models import Functional, lipschitz_bound
-from cnfjax.models.shape import Shape, SlopeBounds, read_shape
+from cnfjax.models.shape import SlopeBounds, read_shape
 from cnfjax.notices import warn
 from cnfjax.progress import tracker
 from cnfjax.solvers.regression.conic import Clash
@@ -34,7 +33,8 @@ def regress(
     y: ArrayLike,
     *,
     weights: ArrayLike | None = None,
-    loss: Literal["squared", "huber", "quantile"] = "squared",
+    covariates: ArrayLike | None = None,
+    loss: LossName = "squared",
     delta: float | None = None,
     quantile: float | None = None,
     ridge: float | Literal["auto"] = "auto",
@@ -59,10 +59,16 @@ def regress(
         x: The points, along the first axis. The model takes elements shaped like them.
         y: One value for each point.
         weights: What each row's loss is multiplied by. Zero leaves it out.
-        loss: `"squared"`; `"huber"`, which resists outliers; or `"quantile"`, for frontiers.
+        covariates: A row for each point, of terms that enter linearly: `y = f(x) + z . b`. A text
+            or categorical column becomes indicators, less the first. The model is `f`, and `b` is
+            in `report.coefficients`.
+        loss: `"squared"`; `"huber"`, which resists outliers; `"quantile"` or `"expectile"`, for
+            frontiers; or `"log"`, the squared error in `log y = log f(x) + z . b`, of which the
+            optimum is only local.
         delta: Where the Huber loss turns from quadratic to linear, in the units of `y`. By default
             1.345 times a robust estimate of the noise, which takes a second solve.
-        quantile: For the quantile loss, the share of the data to leave below; 0.5 by default.
+        quantile: For the quantile loss, the share of the data to leave below; for the expectile
+            loss, the weight of the errors above. 0.5 by default.
         ridge: Pulls each sample's slope toward that of the best plane, which keeps the fit from
             following the noise at the edge of the data. It has no units. `"auto"` chooses it on
             held-out points, and leaves exact data exact; 0 is the textbook estimator.
@@ -101,10 +107,8 @@ def regress(
         ridge = positive_number("ridge", ridge, or_zero=True)
     if max_planes is not None and not _is_auto("max_planes", max_planes):
         max_planes = positive_integer("max_planes", max_planes)
-    is_local = max_planes is not None
-
+    require_same_rows(x=x, y=y, covariates=covariates)
     rows = read_given(x, y, None, weights, space)
-    limits = None if interval is None else Interval(interval, rows, x=x, y=y)
     shape = read_shape(
         rows.space,
         rows.x.columns,
@@ -115,22 +119,13 @@ def regress(
         homogeneous=homogeneous,
         strong_convexity=strong_convexity,
     )
-    given = samples_of(limits.given if limits else rows, shape)
-    if not homogeneous:
-        given = centred_on_median(given)
-    if limits:
-        given = limits.added_to(given)
-    if not is_local:
-        check_size_early(given, shape, given.least_rank() if alpha is None else 0)
-    samples, shape = _on_subspace(given, shape, alpha)
+    limits = None if interval is None else Interval(interval, rows, x=x, y=y)
+    is_log = loss == "log"
+    working = WorkingRows(rows, covariates, shape, None if is_log else row_loss, bool(limits))
     kernel = HostKernel("auto", tracker(progress))
-    fitter = Fitter(shape, row_loss, kernel)
-    if not is_local:
-        fitter.formulate(samples).check_size()
-
+    regression = Regression(working, limits, shape, row_loss, alpha, max_planes is None, kernel)
     try:
-        needs_delta = loss == "huber" and delta is None
-        fit, strength, count, held_out = tuned_fit(samples, fitter, ridge, max_planes, needs_delta)
+        fit, chosen = regression.solve(ridge, max_planes, loss == "huber" and delta is None)
     except Clash as clash:
         assert limits is not None
         kind = f"{'concave' if concave else 'convex'} function of the stated shape"
@@ -141,33 +136,41 @@ def regress(
             "do. Raise max_planes, or widen interval."
         )
 
+    samples = regression.samples
     model = fit.planes.model(samples)
     residuals = samples.residuals(model, kernel)
-    constant = float(lipschitz_bound(model))
-    gap, converged = _checked(fit, residuals, given, kernel, is_local)
+    is_local = is_log or max_planes is not None
+    gap, converged = _checked(fit, residuals, regression.given, kernel, is_local)
     if limits:
         converged &= limits.is_met_by(model, fit.form.y_scale, kernel)
     if not homogeneous:
-        warn_if_misfit(fit.form, residuals, strength > 0 and constant < 0.99 * shape.max_norm)
-    if strength and ridge != "auto":
-        warn_if_swamped(fit, fitter, residuals, strength, count)
-    objective = float(samples.weights @ fit.form.loss(residuals))
+        is_free = float(lipschitz_bound(model)) < 0.99 * fit.form.shape.max_norm
+        warn_if_misfit(fit.form, residuals, chosen.ridge > 0 and is_free)
+    if chosen.ridge and ridge != "auto":
+        warn_if_swamped(fit, chosen.fitter, residuals, chosen.ridge, chosen.max_planes)
+    shares = samples.weights
+    if is_log:
+        shares = rows.weights
+        residuals = regression.log_errors(model)
+    objective = float(shares @ fit.form.loss(residuals))
+    model, coefficients = working.for_user(model)
     return model, RegressionReport(
-        rmse=float(np.sqrt(np.average(residuals**2, weights=samples.weights))),
+        rmse=float(np.sqrt(np.average(residuals**2, weights=shares))),
         max_error=float(np.abs(residuals).max()),
-        objective=2 * objective if loss == "squared" else objective,
-        gap=gap,
-        lipschitz=constant,
-        converged=converged,
+        objective=2 * objective if loss in ("squared", "log") else objective,
+        gap=float(gap),
+        lipschitz=float(lipschitz_bound(model)),
+        converged=bool(converged),
         loss=loss,
         delta=fit.form.loss.high if loss == "huber" else None,
         iterations=fit.iterations,
         distinct_samples=len(samples.rows),
         **subspace_summary(samples),
         planes=len(fit.planes.slopes),
-        ridge=strength,
-        held_out_rmse=held_out,
+        ridge=chosen.ridge,
+        held_out_rmse=working.in_units_of_loss(chosen.held_out_rmse),
         local=is_local,
+        coefficients=coefficients,
     )
 
 
@@ -175,16 +178,6 @@ def _is_auto(name: str, value: Any) -> bool:
     if isinstance(value, str) and value != "auto":
         raise ValueError(f'{name} must be a number or "auto", not {value!r}.')
     return isinstance(value, str)
-
-
-def _on_subspace(given: Samples, shape: Shape, alpha: float | None) -> tuple[Samples, Shape]:
-    samples, shape = restrict_to_subspace(given, shape, alpha)
-    if shape.homogeneous:
-        return samples, shape
-    if shape.bounded.any() and 0 < samples.whitening.rank < samples.points.shape[1]:
-        samples = project_on_span(samples)
-    warn_if_independent(samples)
-    return samples.flattened(), shape
 
 
 def _checked(

@@ -1,5 +1,6 @@
 """One regression, for a given ridge and number of planes: in full, or roughly."""
 
+import dataclasses
 import threading
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -11,7 +12,7 @@ from threadpoolctl import threadpool_limits
 from cnfjax.arrays import Floats
 from cnfjax.data.samples import Samples
 from cnfjax.fitting.interpolation.planes import Planes
-from cnfjax.fitting.regress.formulation import MANY_POINTS, Formulation
+from cnfjax.fitting.regress.formulation import MANY_POINTS, Formulation, best_linear
 from cnfjax.fitting.regress.planes import (
     errors_of,
     interpolant,
@@ -41,6 +42,7 @@ _COARSE_ROUNDING = 1e-5
 _NEARLY_EXACT = 1e-4
 # The upper quartile of the absolute value of normal noise, in standard deviations.
 _QUARTILE = 1.15
+_TURNS = 3
 
 _BLAS_LOCK = threading.RLock()
 
@@ -54,13 +56,17 @@ class Optimality(NamedTuple):
 
 
 class FittedPlanes(NamedTuple):
-    """`optimality` is `None` for a local optimum, and for an interpolant, which needs no proof."""
+    """`optimality` is `None` for a local optimum, and for an interpolant, which needs no proof.
+
+    The values of `form` are less the covariates' terms, which have these `coefficients`.
+    """
 
     planes: Planes
     form: Formulation
     iterations: int
     converged: bool
     optimality: Optimality | None = None
+    coefficients: Floats | float = 0.0
 
     def gap(self, residuals: Floats) -> tuple[float, bool]:
         """Return the gap of a model with these residuals, and whether it counts as converged."""
@@ -88,6 +94,10 @@ class Fitter(NamedTuple):
         form = self.formulate(samples)
         if count is None or not form.whitening.rank:
             return self._optimum(form, ridge)
+        if samples.context is not None:
+            coefficients = self._rough_coefficients(samples, ridge, count)
+            fit = self.fit(less_covariates(samples, coefficients), ridge, count)
+            return fit._replace(coefficients=coefficients)
         with _one_blas_thread():
             found = solve_few(
                 form.problem(ridge), count, 1.0, lambda tries: self.kernel.track(tries, "solving")
@@ -100,7 +110,7 @@ class Fitter(NamedTuple):
     def thinned_optimum(self, samples: Samples, ridge: float, count: int | None) -> FittedPlanes:
         """Meet an interval with few of the planes of the best function."""
         best = self.fit(samples, ridge, None)
-        planes = thinned(best.planes, samples, count, self.kernel)
+        planes = thinned(best.planes, best.form.samples, count, self.kernel)
         return best._replace(planes=planes, optimality=None)
 
     def interpolate(self, samples: Samples) -> tuple[FittedPlanes | None, bool]:
@@ -168,9 +178,11 @@ class Fitter(NamedTuple):
             if form.needs_clarabel:
                 return solve_conic(problem, start, steps)
             fit, bound, taken = solve_interior(problem, start, aim, steps)
-            # The interior-point method can jam against the ball, which it linearises.
-            is_short = bound.lower < (1 - enough) * problem.cost(*fit)
-            if is_short and problem.radii is not None and form.suits_clarabel:
+            # The interior-point method can jam against the ball, which it linearises, and where
+            # the data leaves a coefficient open.
+            is_short = bound.lower < (1 - enough) * problem.cost(fit)
+            may_jam = problem.radii is not None or problem.covariates.size
+            if is_short and may_jam and form.suits_clarabel:
                 return solve_conic(problem, start, steps)
             return fit, bound, taken
 
@@ -181,8 +193,46 @@ class Fitter(NamedTuple):
             rows = form.samples.rows[np.isin(form.owners, clash.points)]
             raise Clash(rows, form.y_scale * clash.excess) from None
         optimality = Optimality(problem, found.lower, problem.penalty(found.tangents.slopes))
+        coefficients: Floats | float = 0.0
+        if form.samples.context is not None:
+            coefficients = form.y_scale * found.tangents.coefficients
+            form.samples = less_covariates(form.samples, coefficients)
         planes = planes_through(found, form, self.kernel)
-        return FittedPlanes(planes, form, found.iterations, found.converged, optimality)
+        return FittedPlanes(
+            planes, form, found.iterations, found.converged, optimality, coefficients
+        )
+
+    def _rough_coefficients(self, samples: Samples, ridge: float, count: int) -> Floats:
+        """Fit them together with a free plane on each cell of a rough fit, a few times in turn."""
+        assert samples.context is not None
+        covariates = samples.context.nearest
+        coefficients = np.zeros(covariates.shape[1])
+        points = self.formulate(samples).samples.whitening.points
+        affine = np.column_stack([points, np.full(len(points), not self.shape.homogeneous)])
+        for _ in range(_TURNS):
+            rest = less_covariates(samples, coefficients)
+            planes = self.rough_planes(rest, ridge, count)
+            values, cells = self.kernel.best_planes(samples.points, *planes[:2], "")
+            errors = rest.values - values
+            size = typical_size(errors) or 1.0
+            design = covariates.copy()
+            roots = np.sqrt(samples.weights)[:, None]
+            for cell in np.unique(cells):
+                rows = cells == cell
+                own = np.linalg.lstsq((roots * affine)[rows], (roots * covariates)[rows])[0]
+                design[rows] -= affine[rows] @ own
+            coefficients += best_linear(design, errors, samples.weights, self.loss, size)
+        return coefficients
+
+
+def less_covariates(samples: Samples, coefficients: Floats | float = 0.0) -> Samples:
+    """Return the samples without covariates, and with those terms taken from their values."""
+    values = samples.values
+    if samples.context is not None:
+        values = values - (samples.context.nearest * coefficients).sum(1)
+    return dataclasses.replace(
+        samples, values=values, context=None, given_whitening=samples.whitening
+    )
 
 
 @contextmanager

@@ -32,6 +32,8 @@ _MARGIN = 1e-3
 class Formulation:
     """The solvers see whitened points, and the values as `(values - centre) / y_scale`.
 
+    The samples' context holds any covariates, with entries of order one.
+
     Attributes:
         firsts, owners: The first sample at each distinct point, and each sample's point.
         whitening: The distinct points, whitened, with the directions that a box needs.
@@ -143,6 +145,9 @@ class Formulation:
             bounds=None if samples.bounds is None else self._bounds(samples.bounds) - self.centre,
             margin=np.minimum.reduceat(margin, self.firsts),
             reach=reach,
+            covariates=points[self.owners, :0]
+            if samples.context is None
+            else samples.context.nearest,
         )
         return problem.in_units(self.y_scale)[0]
 
@@ -152,19 +157,22 @@ class Formulation:
         return np.column_stack([low, high])
 
     def _trend(self, points: Floats, values: Floats, weights: Floats) -> Floats:
-        """Return the slope of the best plane, by iteratively reweighted least squares."""
+        """Return the slope of the best plane."""
         design = np.column_stack([points, np.full(len(points), float(not self.is_homogeneous))])
-        roots = np.sqrt(weights)
-        if self.loss.is_robust:
-            rows = np.s_[:: 1 + len(values) // _TREND_ROWS]
-            design, values, weights, roots = (a[rows] for a in (design, values, weights, roots))
-        for _ in range(_REWEIGHTINGS if self.loss.is_robust else 1):
-            plane = np.linalg.lstsq(design * roots[:, None], values * roots)[0]
-            errors = values - design @ plane
-            # Near zero the loss counts as a parabola, so that no weight is infinite.
-            errors = np.copysign(np.maximum(abs(errors), 1e-2 * self.y_scale), errors)
-            roots = np.sqrt(weights * self.loss.derivative(errors) / errors)
-        return plane[:-1]
+        rows = np.s_[:: 1 + (self.loss != Loss()) * len(values) // _TREND_ROWS]
+        return best_linear(design[rows], values[rows], weights[rows], self.loss, self.y_scale)[:-1]
+
+
+def best_linear(design: Floats, values: Floats, weights: Floats, loss: Loss, size: float) -> Floats:
+    """Fit a linear model to values of this size, by iteratively reweighted least squares."""
+    roots = np.sqrt(weights)
+    for _ in range(1 if loss == Loss() else _REWEIGHTINGS):
+        coefficients = np.linalg.lstsq(design * roots[:, None], values * roots)[0]
+        errors = values - design @ coefficients
+        # Near zero the loss counts as a parabola, so that no weight is infinite.
+        errors = np.copysign(np.maximum(abs(errors), 1e-2 * size), errors)
+        roots = np.sqrt(weights * loss.derivative(errors) / errors)
+    return np.asarray(coefficients, np.float64)
 
 
 def check_size_early(samples: Samples, shape: Shape, least_rank: int) -> None:

@@ -23,11 +23,7 @@ _MISS = 1e-7
 
 
 class Interval:
-    """`low` and `high` have an entry for each of the user's rows.
-
-    Attributes:
-        given: The user's rows, with a token weight and a harmless `y` in bounded rows of no weight.
-    """
+    """`low` and `high` have an entry for each of the user's rows."""
 
     def __init__(self, interval: Any, given: Given, **labelled: Any) -> None:
         try:
@@ -46,15 +42,18 @@ class Interval:
             raise ValueError(
                 f"interval is empty in row {row}: from {self.low[row]:g} to {self.high[row]:g}."
             )
+        self.rows = np.flatnonzero(self.kept(given).weights)
+        self.places = distinct_rows(self.x.keys[self.rows])[1]
+
+    def kept(self, given: Given) -> Given:
+        """Give each bounded row of no weight a token one, and a harmless `y`."""
         is_used = given.weights > 0
         is_bounded = np.isfinite(self.low) | np.isfinite(self.high)
         weights = np.where(is_used, given.weights, _TOKEN_WEIGHT * given.weights.max() * is_bounded)
         y = given.y.take(np.s_[:])
         harmless = np.median(y.nearest[is_used]).clip(self.low, self.high)
         y = y._replace(nearest=np.where(is_used, y.nearest.T, harmless).T)
-        self.given = given._replace(y=y, weights=weights)
-        self.rows = np.flatnonzero(weights)
-        self.places = distinct_rows(self.x.keys[self.rows])[1]
+        return given._replace(y=y, weights=weights)
 
     def added_to(self, samples: Samples) -> Samples:
         """Give each sample the tightest bounds of any row at its point."""

@@ -76,7 +76,7 @@ def interpolant(form: Formulation, kernel: HostKernel) -> Planes | None:
         return None
     problem = ReconstructionProblem(samples, form.shape, 0.0, kernel)
     if form.is_long_line:
-        lower = along_chords(form.problem(0.0), (values - form.centre) / form.y_scale).fitted
+        lower = along_chords(form.problem(0.0), (values - form.centre) / form.y_scale)[0]
         lower = form.centre + form.y_scale * lower
         if abs(lower - values).max() > samples.noise:
             return None

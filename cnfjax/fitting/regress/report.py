@@ -2,10 +2,14 @@
 
 from dataclasses import dataclass
 
+from cnfjax.arrays import Floats
+
 
 @dataclass(frozen=True, kw_only=True)
 class RegressionReport:
     """The second result of `regress`. Printing it gives a summary.
+
+    With the log loss, its errors are those of `log y`.
 
     Attributes:
         rmse: Weighted root mean square error on the samples, of the model as returned.
@@ -27,7 +31,9 @@ class RegressionReport:
         ridge: Its strength, as given or chosen.
         held_out_rmse: If something was chosen by `"auto"`, the weighted error on held-out points,
             noise included, of fits to three quarters of them. Otherwise None.
-        local: Whether the optimum is only a local one, as with `max_planes`.
+        local: Whether the optimum is only a local one, as with `max_planes` or the log loss.
+        coefficients: Those of the covariates: an array, or a dict by name if they have names or
+            categories. An indicator is named `"column=category"`. None without covariates.
     """
 
     rmse: float
@@ -46,6 +52,7 @@ class RegressionReport:
     ridge: float = 0.0
     held_out_rmse: float | None = None
     local: bool = False
+    coefficients: dict[str, float] | Floats | None = None
 
     def __str__(self) -> str:
         loss = self.loss + ("" if self.delta is None else f", delta {self.delta:.3g}")
@@ -62,4 +69,7 @@ class RegressionReport:
         if self.held_out_rmse is not None:
             held_out = f"RMSE {self.held_out_rmse:.3g}, with a ridge of {self.ridge:.3g}"
             lines.insert(2, f"  held out              {held_out}")
+        if (found := self.coefficients) is not None:
+            named = found.items() if isinstance(found, dict) else enumerate(found)
+            lines += [f"  coefficient of {name}: {value:.6g}" for name, value in named]
         return "\n".join(lines)

@@ -1,4 +1,4 @@
-"""The fit, with whatever the user has left to be chosen: `delta`, the ridge, the planes."""
+"""Whatever the user has left to be chosen: `delta`, the ridge, the planes."""
 
 from typing import Literal, NamedTuple
 
@@ -19,20 +19,36 @@ _PILOT_RIDGE = 0.3
 
 
 class Tuned(NamedTuple):
-    fit: FittedPlanes
+    """The settings; and a fit through the samples, if they have the shape."""
+
+    fitter: Fitter
     ridge: float
     max_planes: int | None
-    held_out_rmse: float | None
+    held_out_rmse: float | None = None
+    exact: FittedPlanes | None = None
+
+    def fit(self, samples: Samples) -> FittedPlanes:
+        fitter = self.fitter
+        fit = fitter.fit(samples, self.ridge, self.max_planes)
+        if self.max_planes and samples.bounds is not None and _misses_bounds(fit, fitter):
+            return fitter.thinned_optimum(samples, self.ridge, self.max_planes)
+        return fit
 
 
-def tuned_fit(
+def pilot(fitter: Fitter, ridge: float | str, max_planes: int | str | None) -> Tuned:
+    """Return settings for a first fit, where the choice has to wait for one."""
+    count = _PILOT_PLANES if isinstance(max_planes, str) else max_planes
+    return Tuned(fitter, 0.0 if isinstance(ridge, str) else ridge, count)
+
+
+def tuned(
     samples: Samples,
     fitter: Fitter,
     ridge: float | Literal["auto"],
     max_planes: int | Literal["auto"] | None,
     needs_delta: bool,
 ) -> Tuned:
-    """Fit data that has the shape exactly. Otherwise choose each open setting in turn, and fit."""
+    """Fit data that has the shape exactly. Otherwise choose each open setting in turn."""
     is_local = max_planes is not None
     fixed_ridge = 0.0 if ridge == "auto" else ridge
     validation = Validation(samples, fitter, is_local) if "auto" in (ridge, max_planes) else None
@@ -51,7 +67,7 @@ def tuned_fit(
             noise = fitter.noise(samples, _PILOT_RIDGE, count)
         fitter = fitter._replace(loss=huber(HUBER_THRESHOLD * max(noise, least)))
     if exact and is_nearly_exact:
-        return Tuned(exact._replace(form=fitter.formulate(samples)), 0.0, None, None)
+        return Tuned(fitter, 0.0, None, None, exact._replace(form=fitter.formulate(samples)))
 
     held_out = None
     count = None if max_planes == "auto" else max_planes
@@ -62,10 +78,7 @@ def tuned_fit(
             count = int(chosen)
         if ridge == "auto":
             fixed_ridge, held_out = validation.best_ridge(count)
-    fit = fitter.fit(samples, fixed_ridge, count)
-    if is_local and samples.bounds is not None and _misses_bounds(fit, fitter):
-        fit = fitter.thinned_optimum(samples, fixed_ridge, count)
-    return Tuned(fit, fixed_ridge, count, held_out)
+    return Tuned(fitter, fixed_ridge, count, held_out)
 
 
 def _misses_bounds(fit: FittedPlanes, fitter: Fitter) -> bool:

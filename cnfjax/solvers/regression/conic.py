@@ -80,8 +80,8 @@ def convex_minorant(places: Floats, values: Floats) -> Floats:
     return isotonic_regression(np.diff(values) / widths, weights=widths).x
 
 
-def along_chords(problem: RegressionProblem, values: Floats) -> Tangents:
-    """Return the function of the shape that follows the convex minorant of values on a line."""
+def along_chords(problem: RegressionProblem, values: Floats) -> tuple[Floats, Floats]:
+    """Return the values and slopes, in the shape, of the convex minorant of values on a line."""
     order = np.argsort(problem.points[:, 0])
     places = problem.points[order, 0]
     chords = problem.admit(convex_minorant(places, values[order])[:, None])[:, 0]
@@ -92,15 +92,15 @@ def along_chords(problem: RegressionProblem, values: Floats) -> Tangents:
     fitted = values.min() + np.concatenate([left, [0], np.cumsum(rises[lowest:])])
     slopes = problem.trend.clip(np.append(-np.inf, chords), np.append(chords, np.inf))
     ranks = np.argsort(order)
-    return Tangents(fitted[ranks], problem.admit(slopes[ranks, None]))
+    return fitted[ranks], problem.admit(slopes[ranks, None])
 
 
 class _ConicForm:
     """The program in the changes from `start`.
 
     Attributes:
-        fitted, slopes, chords, errors: Each picks its variables out of all. Only a line has chords.
-            `errors` has the parts of each error.
+        fitted, slopes, chords, errors, coefficients: Each picks its variables out of all. Only a
+            line has chords. `errors` has the parts of each error.
         ridge, trend: For each variable.
         origin: The variables at `start`.
     """
@@ -127,16 +127,20 @@ class _ConicForm:
             others = first_neighbours(problem.points)[:, : 4 * self.rank + 4]
             self.pairs = np.column_stack([np.arange(count).repeat(others.shape[1]), others.ravel()])
         # An error is `curvature * z + above - below`, where the last two cost `high` and `-low`.
-        parts = bool(problem.loss.curvature) + 2 * problem.loss.is_robust
-        groups = [start.fitted, slopes, chords, np.zeros(parts * len(problem.values))]
+        # An expectile's has only those two, with squares.
+        loss = problem.loss
+        parts = 2 if loss.level != 0.5 else bool(loss.curvature) + 2 * loss.is_robust
+        errors = np.zeros(parts * len(problem.values))
+        groups = [start.fitted, slopes, chords, errors, start.coefficients]
         self.origin = np.concatenate(groups)
         ends = np.cumsum([len(group) for group in groups])
         each = sparse.eye_array(ends[-1], format="csr")
-        self.fitted, self.slopes, self.chords, self.errors = (
+        self.fitted, self.slopes, self.chords, self.errors, self.coefficients = (
             each[end - len(group) : end] for end, group in zip(ends, groups, strict=True)
         )
-        self.ridge = np.pad(ridges, (count, len(groups[3])))
-        self.trend = np.pad(np.resize(problem.trend, len(ridges)), (count, len(groups[3])))
+        padding = count, ends[-1] - ends[2]
+        self.ridge = np.pad(ridges, padding)
+        self.trend = np.pad(np.resize(problem.trend, len(ridges)), padding)
         self.shape = self._shape()
 
     def penalty_at_origin(self) -> float:
@@ -158,20 +162,25 @@ class _ConicForm:
         """Return the program whose values stay `room` inside their bounds."""
         problem = self.problem
         weights = problem.weights
-        curvature, low, high = problem.loss
+        curvature, low, high, level = problem.loss
         count = len(weights)
-        errors = self.fitted[problem.owners]
+        errors = (
+            self.fitted[problem.owners] + sparse.csr_array(problem.covariates) @ self.coefficients
+        )
         squares = self.ridge.copy()
         linear = self.ridge * (self.origin - self.trend)
         signs = []
-        if curvature:
+        if curvature and level == 0.5:
             errors = errors + curvature * self.errors[:count]
             squares += self.errors[:count].T @ (curvature * weights)
-        if problem.loss.is_robust:
+        if problem.loss.is_robust or level != 0.5:
             above = self.errors[-2 * count : -count]
             below = self.errors[-count:]
             errors = errors + above - below
-            linear += above.T @ (high * weights) - below.T @ (low * weights)
+            if problem.loss.is_robust:
+                linear += above.T @ (high * weights) - below.T @ (low * weights)
+            else:
+                squares += (level * above + (1 - level) * below).T @ (2 * weights / curvature)
             signs = [(-above, 0.0), (-below, 0.0)]
         return self._assembled(
             squares, linear, [(errors, problem.values)], self._within(room) + signs
@@ -210,22 +219,25 @@ class _ConicForm:
 
     def feasible(self, change: Floats) -> Tangents:
         """Return a function of the stated shape near Clarabel's answer."""
+        return Tangents(*self._in_shape(change), self.coefficients @ (self.origin + change))
+
+    def _in_shape(self, change: Floats) -> tuple[Floats, Floats]:
         problem = self.problem
         if self.is_line:
             return along_chords(problem, self.fitted @ (self.origin + change))
         fitted, slopes = self._tangents(change)
         slopes = problem.admit(slopes)
         if not problem.is_homogeneous:
-            return Tangents(*under_all(problem.points, fitted, slopes))
+            return under_all(problem.points, fitted, slopes)
         zeros = np.zeros(len(slopes))
         tables = blocks(slopes, problem.points, zeros, zeros)  # minus each slope's value
         planes = np.concatenate([table.argmin(1) for _, table in tables])
-        return Tangents(*highest(problem.points, slopes, zeros, planes))
+        return highest(problem.points, slopes, zeros, planes)
 
-    def _tangents(self, change: Floats) -> Tangents:
+    def _tangents(self, change: Floats) -> tuple[Floats, Floats]:
         variables = self.origin + change
         slopes = (self.slopes @ variables).reshape(self.problem.points.shape)
-        return Tangents(self.fitted @ variables, slopes)
+        return self.fitted @ variables, slopes
 
     def _within(self, room: Floats | float) -> list[_Constraint]:
         if self.problem.bounds is None:

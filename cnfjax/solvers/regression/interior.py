@@ -51,7 +51,7 @@ def solve_interior(
     gaps = [np.inf] * _PATIENCE
     for _ in iterations:
         fit = _feasible(problem, state)
-        cost = problem.cost(*fit)
+        cost = problem.cost(fit)
         if cost < upper:
             upper = cost
             best = fit
@@ -93,10 +93,10 @@ def rough_path(problems: Iterable[RegressionProblem]) -> Iterator[Tangents]:
             except np.linalg.LinAlgError:
                 break
             residual *= 1 - length
-            cost = problem.cost(state.fitted, state.slopes)
+            cost = problem.cost(Tangents(*state[:3]))
             if max(residual, state.complementarity() / (cost + 1e-9)) <= _ROUGH_GAP:
                 break
-        yield Tangents(state.fitted, problem.admit(state.slopes))
+        yield Tangents(state.fitted, problem.admit(state.slopes), state.coefficients)
 
 
 def _first_iterate(problem: RegressionProblem, start: Tangents, neighbours: Indices) -> PrimalDual:
@@ -122,7 +122,7 @@ def _feasible(problem: RegressionProblem, state: PrimalDual) -> Tangents:
     """Lower the iterate's planes under all its values, then restore the mean of those."""
     fitted, slopes = under_all(problem.points, state.fitted, problem.admit(state.slopes))
     drop = np.average(state.fitted - fitted, weights=problem.by_point(np.ones(1)))
-    return Tangents(fitted + drop, slopes)
+    return Tangents(fitted + drop, slopes, state.coefficients)
 
 
 def _step(conditions: Conditions, anchor: Floats, correctors: int) -> tuple[PrimalDual, float]:

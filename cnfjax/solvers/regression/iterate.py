@@ -16,6 +16,7 @@ class PrimalDual(NamedTuple):
 
     fitted: Floats
     slopes: Floats
+    coefficients: Floats
     loss_duals: Floats
     slacks: Floats
     multipliers: Floats
@@ -27,7 +28,7 @@ class PrimalDual(NamedTuple):
 
     def longest_step(self, change: "PrimalDual") -> float:
         """Return the step up to which all slacks and multipliers stay positive."""
-        pairs = zip(self[3:], change[3:], strict=True)
+        pairs = zip(self[4:], change[4:], strict=True)
         return 1 / max(1e-300, *(-(b / a).min(initial=0) for a, b in pairs))
 
     def products(self) -> tuple[Floats, Floats]:

@@ -9,7 +9,7 @@ from scipy.linalg import cho_factor, cho_solve
 
 from cnfjax.arrays import Floats, Indices
 from cnfjax.solvers.regression.iterate import PrimalDual
-from cnfjax.solvers.regression.problem import RegressionProblem
+from cnfjax.solvers.regression.problem import RegressionProblem, Tangents
 
 _ENTRIES_PER_BLOCK = 2**18
 _REFINEMENTS = 2
@@ -44,8 +44,9 @@ class Conditions:
         self.in_fitted = -problem.by_point(state.loss_duals) - self.on_fitted(state.multipliers)
         self.in_slopes = np.einsum("nk,nkr->nr", state.multipliers, self.normals)
         self.in_slopes += problem.ridge * (state.slopes - problem.trend)
-        errors = problem.values - state.fitted[problem.owners]
-        unexplained = problem.weights * (errors - problem.loss.curvature * state.loss_duals)
+        errors = problem.values - problem.predicted(Tangents(*state[:3]))
+        self.curvatures = problem.loss.curvatures(state.loss_duals)
+        unexplained = problem.weights * (errors - self.curvatures * state.loss_duals)
         self.in_loss_duals = unexplained + state.bound_duals @ problem.loss.sides
 
     def changes(self, fitted: Floats, slopes: Floats | None = None) -> Floats:
@@ -80,11 +81,18 @@ class NewtonSystem:
         forces = conditions.in_slopes + proximal_weight * (state.slopes - anchor)
         self.tilt = np.einsum("nr,nrs->ns", forces, self.inverses)
 
-        self.stiffness = problem.weights * problem.loss.curvature
+        self.stiffness = problem.weights * conditions.curvatures
         self.stiffness += (state.bound_duals / state.bound_slacks).sum(1)
         matrix = self._coupling()
         diagonal = matrix.reshape(-1)[:: len(matrix) + 1]
         diagonal += problem.by_point(problem.weights / self.stiffness) + 1e-14 * diagonal
+        if problem.covariates.size:
+            pulls = problem.weights / self.stiffness
+            border = problem.covariates_by_point(pulls)
+            corner = problem.covariates.T * (problem.weights * pulls) @ problem.covariates
+            matrix = np.block(
+                [[matrix, border], [border.T, corner + 1e-14 * np.diag(corner.diagonal())]]
+            )
         # SciPy works in place, but its threads and NumPy's fight for longer than a small one takes.
         if len(matrix) <= 2000:
             self.factor = np.linalg.cholesky(matrix).T, False
@@ -135,18 +143,24 @@ class NewtonSystem:
         fitted = np.zeros_like(state.fitted)
         slopes, multipliers = eliminate(dual_steps, self.tilt)
         loss_duals = loss_steps
+        coefficients = np.zeros_like(state.coefficients)
         for _ in range(_REFINEMENTS):
             load = conditions.on_fitted(multipliers) + problem.by_point(loss_duals)
-            rise = cho_solve(self.factor, load - conditions.in_fitted, check_finite=False)
+            on_covariates = (problem.weights * (state.loss_duals + loss_duals)) @ problem.covariates
+            load = np.append(load - conditions.in_fitted, on_covariates)
+            rise, shift = np.split(cho_solve(self.factor, load, check_finite=False), [len(fitted)])
             turn, duals = eliminate(-(self.roots**2) * conditions.changes(rise), 0.0)
             fitted += rise
             slopes += turn
             multipliers += duals
-            loss_duals = loss_duals - problem.weights * rise[problem.owners] / self.stiffness
+            coefficients += shift
+            moves = problem.predicted(Tangents(rise, turn, shift))
+            loss_duals = loss_duals - problem.weights * moves / self.stiffness
         bound_slacks = loss_duals[:, None] * problem.loss.sides
         return PrimalDual(
             fitted,
             slopes,
+            coefficients,
             loss_duals,
             conditions.changes(fitted, slopes) + primal,
             multipliers,

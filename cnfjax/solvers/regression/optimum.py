@@ -44,16 +44,16 @@ def find_optimum(
     unit = 1.0
     iterations = 0
     for _ in range(_ROUNDS):
-        reached = fit.fitted[problem.owners]
+        reached = problem.predicted(fit)
         near = problem._replace(values=problem.values.clip(reached - reach, reached + reach))
         fit, bound, steps = _solve_in_units(near, solver, fit, unit)
         iterations += steps
 
         moves = problem.values - near.values
-        reached = fit.fitted[problem.owners]
+        reached = problem.predicted(fit)
         errors = near.values - reached
         error = _root_mean_square(problem, errors)
-        cost = near.cost(*fit)
+        cost = near.cost(fit)
         # An outlier is caught if it pulls less than it would from where it really is.
         pulls = problem.loss.derivative(errors - np.copysign(reach / 10, moves))
         is_caught = (moves != 0) & (pulls != problem.loss.derivative(errors + moves))

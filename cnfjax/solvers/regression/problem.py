@@ -18,19 +18,26 @@ class Loss(NamedTuple):
     """`e -> max(z e - curvature z^2 / 2)` over the duals `z` in `[low, high]`.
 
     With no bounds it is the squared loss; with bounds, Huber's; with no curvature, a quantile's.
+    A `level` other than a half weighs the two sides unequally, as for an expectile.
     """
 
     curvature: float = 1.0
     low: float = -np.inf
     high: float = np.inf
+    level: float = 0.5
 
     def __call__(self, errors: Floats) -> Floats:
         loss_duals = self.derivative(errors)
-        return loss_duals * (errors - self.curvature * loss_duals / 2)
+        return loss_duals * (errors - self.curvatures(loss_duals) * loss_duals / 2)
+
+    def curvatures(self, signs: Floats) -> Floats | float:
+        if self.level == 0.5:
+            return self.curvature
+        return self.curvature / np.where(signs > 0, 2 * self.level, 2 - 2 * self.level)
 
     def derivative(self, errors: Floats) -> Floats:
         if self.curvature:
-            return (errors / self.curvature).clip(self.low, self.high)
+            return (errors / self.curvatures(errors)).clip(self.low, self.high)
         return np.where(errors > 0, self.high, self.low)
 
     @property
@@ -58,6 +65,7 @@ class RegressionProblem(NamedTuple):
         bounds: The least and the greatest value at each point, as two columns.
         margin: How far inside those the values should stay, for the sake of later rounding.
         reach: An error beyond this is an outlier's, which the solvers move closer.
+        covariates: For each observation, terms that enter linearly.
     """
 
     points: Floats
@@ -74,10 +82,14 @@ class RegressionProblem(NamedTuple):
     bounds: Floats | None
     margin: Floats
     reach: float
+    covariates: Floats
 
-    def cost(self, fitted: Floats, slopes: Floats) -> float:
-        errors = self.values - fitted[self.owners]
-        return float(self.weights @ self.loss(errors)) + self.penalty(slopes)
+    def predicted(self, fit: "Tangents") -> Floats:
+        return fit.fitted[self.owners] + self.covariates @ fit.coefficients
+
+    def cost(self, fit: "Tangents") -> float:
+        errors = self.values - self.predicted(fit)
+        return float(self.weights @ self.loss(errors)) + self.penalty(fit.slopes)
 
     def penalty(self, slopes: Floats) -> float:
         return float((self.ridge * np.square(slopes - self.trend)).sum() / 2)
@@ -86,16 +98,20 @@ class RegressionProblem(NamedTuple):
         """Return the weighted sum over each point's observations."""
         return np.bincount(self.owners, self.weights * terms, len(self.points)).astype(float)
 
+    def covariates_by_point(self, terms: Floats) -> Floats:
+        sums = [self.by_point(terms * column) for column in self.covariates.T]
+        return np.reshape(sums, (-1, len(self.points))).T
+
     def in_units(self, unit: float) -> tuple["RegressionProblem", float]:
         """Return the same problem with values and slopes divided by `unit`, and its unit of cost.
 
         The loss is scaled so that an error of one unit has a derivative of about one.
         """
-        curvature, low, high = self.loss
+        curvature, low, high, level = self.loss
         pull = min(unit / curvature, high) if curvature else 1.0
         scaled = self._replace(
             values=self.values / unit,
-            loss=Loss(curvature * pull / unit, low / pull, high / pull),
+            loss=Loss(curvature * pull / unit, low / pull, high / pull, level),
             halfspaces=self.halfspaces._replace(limits=self.halfspaces.limits / unit),
             radii=None if self.radii is None else self.radii / unit,
             ridge=self.ridge * unit / pull,
@@ -109,17 +125,19 @@ class RegressionProblem(NamedTuple):
 
 
 class Tangents(NamedTuple):
-    """A value and a slope at each distinct point."""
+    """A value and a slope at each distinct point, and the coefficients of any covariates."""
 
     fitted: Floats
     slopes: Floats
+    coefficients: Floats
 
     @classmethod
     def zero(cls, problem: RegressionProblem) -> "Tangents":
-        return cls(np.zeros(len(problem.points)), np.zeros(problem.points.shape))
+        count, rank = problem.points.shape
+        return cls(np.zeros(count), np.zeros((count, rank)), np.zeros(problem.covariates.shape[1]))
 
     def times(self, factor: float) -> "Tangents":
-        return Tangents(factor * self.fitted, factor * self.slopes)
+        return Tangents(*(factor * part for part in self))
 
 
 class DualBound(NamedTuple):
