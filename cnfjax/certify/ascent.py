@@ -33,7 +33,7 @@ def ascend(problem: AuditProblem, ends: Array, tolerance: Array, key: Array) -> 
     points = problem.points
     spreads = problem.spreads[None, None]
     draws = jax.random.bits(key, (MOVES, _TARGETS), jnp.uint32)
-    differentiable = _has_gradient(problem)
+    differentiable = problem.can_trace(jax.grad(lambda x: problem.evaluate(x).sum()))
 
     def move(index: Array, state: AscentState) -> AscentState:
         targets = points[draws[index] % len(points)]
@@ -82,12 +82,3 @@ def ascend(problem: AuditProblem, ends: Array, tolerance: Array, key: Array) -> 
     steps = jnp.full_like(unknown, 0.01)
     zero = jnp.zeros((), ends.dtype)
     return lax.fori_loop(0, MOVES, move, AscentState(ends, 0 * ends, unknown, unknown, steps, zero))
-
-
-def _has_gradient(problem: AuditProblem) -> bool:
-    """A `while_loop` or a callback can be evaluated, but has no reverse-mode derivative."""
-    try:
-        jax.eval_shape(jax.grad(lambda x: problem.evaluate(x).sum()), problem.points[:1])
-    except (ValueError, TypeError, NotImplementedError):
-        return False
-    return True

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -72,6 +72,14 @@ class AuditProblem(NamedTuple):
         cancelled = jnp.minimum(seen.ulp / self.epsilon, jnp.maximum(16, 256 * seen.largest))
         size = seen.largest + seen.slope * self.reach + jnp.where(seen.largest > 0, cancelled, 0)
         return jnp.maximum(_ROUNDINGS * self.epsilon * size, 4 * self.noise)
+
+    def can_trace(self, derivative: Callable[[Array], Any]) -> bool:
+        """A `while_loop` or a callback can be evaluated, but has no reverse-mode derivative."""
+        try:
+            jax.eval_shape(derivative, self.points[:1])
+        except (ValueError, TypeError, NotImplementedError):
+            return False
+        return True
 
     def tolerance(self, seen: ValueStatistics) -> Array:
         return self.rounding(seen) if self.stated is None else self.stated

@@ -18,17 +18,13 @@ from cnfjax.numerics import contract
 _ANCHORS = 256
 _PRODUCTS = 8
 _FINALISTS = 16
-_REFINEMENTS = 2
+_REFINEMENTS = 6
 # Half the lengths of the chords to try, in standard deviations of the points.
 _REACHES = 2 * 0.7 ** np.arange(16)
 
 
 def has_hessian(problem: AuditProblem) -> bool:
-    try:
-        jax.eval_shape(lambda x: jax.jvp(_gradients(problem), (x,), (x,)), problem.points[:1])
-    except (ValueError, TypeError, NotImplementedError):
-        return False
-    return True
+    return problem.can_trace(lambda x: jax.jvp(_gradients(problem), (x,), (x,)))
 
 
 def bent_chord(

@@ -217,9 +217,9 @@ def test_the_smallest_constant_can_exceed_every_pairwise_slope():
 
 
 def test_too_many_values_are_refused_with_the_alternative():
-    x = np.linspace(0, 1, 2**19)
-    with pytest.raises(ValueError, match=r"524,288 distinct rows.*Pass gradients"):
-        reconstruct(x, x**2)
+    x = np.random.default_rng(0).random((2**18, 4))
+    with pytest.raises(ValueError, match=r"262,144 distinct rows.*Pass gradients"):
+        reconstruct(x, np.square(x).sum(1))
 
 
 @pytest.mark.parametrize("digits", [5, 8, 12])

@@ -4,8 +4,9 @@ See Moré, "The Levenberg-Marquardt algorithm: implementation and theory" (1977)
 """
 
 from collections.abc import Callable, Iterator
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
+import jax
 import numpy as np
 
 from cnfjax.arrays import Floats
@@ -66,3 +67,8 @@ def iterates(problem: LeastSquares, flat: Floats, mean: Floats, patience: int) -
         held_out = problem.held_out(flat)
         yield Iterate(flat, loss**0.5, held_out**0.5)
         least, waited = (held_out, 0) if held_out < least else (least, waited + 1)
+
+
+def as_vector(tree: Any) -> Floats:
+    """Unlike `ravel_pytree`, this compiles nothing."""
+    return np.concatenate([np.ravel(leaf) for leaf in jax.tree.leaves(tree)], dtype=float)

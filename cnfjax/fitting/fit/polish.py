@@ -14,7 +14,7 @@ from cnfjax.arrays import Floats, Indices
 from cnfjax.batches import in_blocks
 from cnfjax.data.standard import Standard
 from cnfjax.fitting.fit.folds import Fold, Shuffle
-from cnfjax.fitting.fit.marquardt import LeastSquares, iterates
+from cnfjax.fitting.fit.marquardt import LeastSquares, as_vector, iterates
 from cnfjax.fitting.fit.training import Checkpoint
 from cnfjax.models import Core
 from cnfjax.models.ranges import map_constrained
@@ -39,7 +39,7 @@ def polished(
     targets = standard.values if standard.gradients is None else standard.gradients
     logs = map_constrained(lambda _, array: np.log(np.maximum(array, 1e-10)), checkpoint.core)
     logs = jax.tree.map(np.float64, logs)
-    flat = np.concatenate([np.ravel(leaf) for leaf in jax.tree.leaves(logs)])
+    flat = as_vector(logs)
     training = fold.training_rows()
     held_out = np.arange(fold.start, fold.end)
     count = len(training) * targets[0].size

@@ -9,8 +9,7 @@ from jax import Array
 
 from cnfjax.models.affine_map import AffineMap
 from cnfjax.models.base import Core
-from cnfjax.models.cores.sum import Sum, Term
-from cnfjax.models.lipschitz.slope_sets import SlopeSet, slope_set
+from cnfjax.models.cores.sum import SteepTerm, Sum
 from cnfjax.models.ops import Ops, T
 from cnfjax.models.ranges import NONNEGATIVE, replace
 from cnfjax.numerics import namespace
@@ -19,7 +18,7 @@ from cnfjax.numerics import namespace
 _LEAST_EXCESS = 1e-3
 
 
-class Power(Term):
+class Power(SteepTerm):
     """`x -> t softplus(base(x) / t)^p`, for a temperature `t` and the exponent `p = 1 + excess`."""
 
     base: Core
@@ -47,14 +46,6 @@ class Power(Term):
     def precompose(self, change: AffineMap) -> Self:
         temperature = change.scale * self.temperature
         return replace(self, base=self.base.precompose(change), temperature=temperature)
-
-    def slope_set(self, tight: bool) -> SlopeSet:
-        slopes = self.planes()[0]
-        zeros = namespace(slopes).zeros_like(slopes[0])
-        return slope_set(zeros, None, zeros[0] + math.inf, zeros[0])
-
-    def lipschitz_bound(self) -> Array:
-        return self.slope_set(tight=False).radius
 
 
 def raised(ops: Ops[T], base: T, temperature: Any, exponent: Any) -> T:

@@ -1,6 +1,5 @@
-"""A convex quadratic: the one kind of core that is not Lipschitz."""
+"""A convex quadratic."""
 
-import math
 from collections.abc import Hashable
 from typing import Any, Self
 
@@ -8,13 +7,12 @@ import jax.numpy as jnp
 from jax import Array
 
 from cnfjax.models.affine_map import AffineMap
-from cnfjax.models.cores.sum import Term
-from cnfjax.models.lipschitz.slope_sets import SlopeSet, slope_set
+from cnfjax.models.cores.sum import SteepTerm
 from cnfjax.models.ops import Ops, T
 from cnfjax.numerics import namespace
 
 
-class Quadratic(Term):
+class Quadratic(SteepTerm):
     """`x -> |slopes @ x + intercepts|^2 / 2`, with `slopes` shaped (n, d)."""
 
     slopes: Array
@@ -47,10 +45,3 @@ class Quadratic(Term):
 
     def precompose(self, change: AffineMap) -> Self:
         return type(self)(*change._replace(scale=change.scale**0.5).planes(*self.planes()))
-
-    def slope_set(self, tight: bool) -> SlopeSet:
-        zeros = namespace(self.slopes).zeros_like(self.slopes[0])
-        return slope_set(zeros, None, zeros[0] + math.inf, zeros[0])
-
-    def lipschitz_bound(self) -> Array:
-        return self.slope_set(tight=False).radius

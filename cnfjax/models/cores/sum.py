@@ -1,6 +1,7 @@
 """An affine function plus other cores: what `fit` makes by default."""
 
 import functools
+import math
 from collections.abc import Hashable, Sequence
 from typing import Any, Self
 
@@ -88,6 +89,18 @@ class Term(Core):
 
     def add_affine(self, slope: Array | None, constant: Any = 0.0) -> Sum:
         return _as_sum(self).add_affine(slope, constant)
+
+
+class SteepTerm(Term):
+    """A term whose slopes have no bound."""
+
+    def slope_set(self, tight: bool) -> SlopeSet:
+        slopes = self.planes()[0]
+        zeros = namespace(slopes).zeros_like(slopes[0])
+        return slope_set(zeros, None, zeros[0] + math.inf, zeros[0])
+
+    def lipschitz_bound(self) -> Array:
+        return self.slope_set(tight=False).radius
 
 
 def _as_sum(core: Core) -> Sum:

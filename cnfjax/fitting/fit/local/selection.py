@@ -17,7 +17,7 @@ from cnfjax.fitting.fit.folds import Fold
 from cnfjax.fitting.fit.local.fields import Fields, about_level
 from cnfjax.fitting.fit.local.objective import FieldLoss, FieldObjective
 from cnfjax.fitting.fit.local.parts import LocalPart, density, global_part
-from cnfjax.fitting.fit.marquardt import Iterate, iterates
+from cnfjax.fitting.fit.marquardt import Iterate, as_vector, iterates
 from cnfjax.fitting.fit.selection import Trained, Trainer
 from cnfjax.fitting.fit.stacks import Run
 from cnfjax.fitting.fit.training import Checkpoint
@@ -146,7 +146,7 @@ class Search:
         fold = self.trainer.shuffle.fold(0, 2)
 
         def tried(candidate: LocalCandidate) -> tuple[LocalCandidate, Run]:
-            start = _flat(candidate.objective.loss.layout)
+            start = as_vector(candidate.objective.loss.layout)
             return candidate, self._run(candidate, start, start, fold, _PILOT)
 
         best = functools.reduce(_better, self._in_threads(tried, candidates))
@@ -196,7 +196,7 @@ class Search:
         return tuple(part.network.start(self.trainer.rng) for part in parts)
 
     def _member(self, candidate: LocalCandidate, raw: Any, fold: Fold) -> Run:
-        start = _flat(raw)
+        start = as_vector(raw)
         run = self._run(candidate, start, start, fold, _FULL)
         if self._rows(candidate, _FULL) >= fold.others:
             return run
@@ -234,7 +234,3 @@ class Search:
 def _better(simpler: Any, richer: Any) -> Any:
     """Choose between two candidates, each with its run on the same rows."""
     return richer if richer[1].best.error < _CLEARLY * simpler[1].best.error else simpler
-
-
-def _flat(raw: Any) -> Floats:
-    return np.concatenate([np.ravel(leaf) for leaf in jax.tree.leaves(raw)], dtype=float)
