@@ -63,7 +63,8 @@ class LevelMethod:
 
     def next_point(self) -> Floats | Status:
         answers = self.answers
-        row, _ = answers.best(self.polytope, with_cut=answers.may_be_steep)
+        is_damped = answers.may_be_steep and not self.polytope.has_whole_entries
+        row, _ = answers.best(self.polytope, with_cut=is_damped)
         if row is None or not answers.objective.has_cut.any():
             return self.first_point()
         self.centre = answers.x[row]
@@ -230,11 +231,12 @@ class LevelMethod:
                 middle = np.mean([polytope.random(self.rng) for _ in range(len(near) + 20)], 0)
                 near = near + (1 if answers.may_be_steep else 1e-3) * (middle - near)
             x = self.projected(near)
-        if x is not None and (answers.lacks_gradients or not answers.was_asked(x)):
+        needs_stencil = answers.lacks_gradients and polytope.directions.size
+        if x is not None and (needs_stencil or not answers.was_asked(x)):
             return x
         normals, room = answers.feasibility(polytope, polytope.inside, 1).in_units(polytope.widths)
         if not len(room):
-            return polytope.inside
+            return "stalled" if answers.was_asked(polytope.inside) else polytope.inside
         if polytope.lowest(polytope.in_units(normals), -room, polytope.inside)[1] > 0:
             self.bound = np.inf
             return "infeasible"

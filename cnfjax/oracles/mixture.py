@@ -28,7 +28,7 @@ class Mean(NamedTuple):
 def best_mean(answers: Answers, polytope: Polytope) -> Mean | None:
     """Solve the dual: the prices that make the least of the priced totals highest."""
     row, best = answers.best(polytope)
-    if row is None or not answers.limits or polytope.is_whole[polytope.widths > 0].any():
+    if row is None or not answers.limits or polytope.has_whole_entries:
         return None
     rows = np.flatnonzero(answers.is_complete & polytope.holds(answers.x))
     rises = answers.totals[rows] - best

@@ -88,6 +88,11 @@ class Polytope(NamedTuple):
             self.region.with_box(self.low, self.high).pinned(x, self.is_whole), self.is_whole
         )
 
+    @property
+    def has_whole_entries(self) -> bool:
+        """Whether any of them can still vary."""
+        return bool(self.is_whole[self.widths > 0].any())
+
     def rounded(self, x: Floats) -> Floats:
         return np.where(self.is_whole, x.round(), x)
 

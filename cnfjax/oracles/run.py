@@ -61,7 +61,7 @@ class Campaign:
         x, value, error = self.method.answer()
         self._record()
         sign = answers.objective.sign
-        bound = self.history[-1][1]
+        bound = float(self.history[-1][1])
         return Optimization(
             x=None if x is None else x.reshape(answers.element).copy(),
             value=sign * value,

@@ -22,6 +22,7 @@ _STARTS = 20
 _CHILDREN = 50
 _NEIGHBOURS = 500
 _STEPS = 8
+_NUDGE = 1e-12
 # Any point below the level will do, so the program need not be solved closely.
 _MASTER_GAP = 0.3
 
@@ -31,17 +32,23 @@ class WholeUnits(LevelMethod):
 
     Attributes:
         inner: A search of the other entries, while the whole ones stay as they are.
+        tried: The whole entries of the points so far, of which `latest` is the last.
     """
 
     def __init__(self, answers: Answers, polytope: Polytope, gap: float, start: Floats) -> None:
         super().__init__(answers, polytope, gap, start)
         self.inner: LevelMethod | None = None
+        self.latest = start
         self.tried: set[bytes] = set()
 
     def better_mean(self) -> Floats | None:
         return None if self.inner is None else self.inner.better_mean()
 
     def next_point(self) -> Floats | Status:
+        if self.answers.fruitless and self.inner is None:
+            # A slope is infinite here, so the cut has to come from just inside.
+            share = _NUDGE * 100**self.answers.fruitless
+            return self.latest + share * (self.polytope.deepest() - self.latest)
         while True:
             best = self.answers.best(self.polytope)[1]
             if self.inner is not None:
@@ -58,7 +65,8 @@ class WholeUnits(LevelMethod):
             if pinned is not None and pinned.directions.shape[1]:
                 self.inner = LevelMethod(self.answers, pinned, self.gap / 2, x)
             elif pinned is not None and not self.answers.was_asked(pinned.inside):
-                return pinned.inside
+                self.latest = pinned.inside
+                return self.latest
 
     def _key(self, x: Floats) -> bytes:
         return (x[self.polytope.is_whole] + 0.0).tobytes()

@@ -332,3 +332,20 @@ def test_whole_points_alone_are_asked_over_a_wide_range():
     near = aim.round() + np.array(list(itertools.product(range(-6, 7), repeat=3)))
     assert (found.status, found.value) == ("optimal", pytest.approx(oracle(near)[0].min()))
     assert found.calls < 100
+
+
+def test_whole_points_where_a_slope_is_infinite():
+    w = np.array([1, 2, 5, 0.1])
+
+    def utility(x):
+        with np.errstate(divide="ignore"):
+            return np.sqrt(x) @ w, w / 2 / np.sqrt(x)
+
+    budget = {"A_ub": [[1] * 4], "b_ub": [10]}
+    found = optimize(utility, concave=True, lower=0, upper=10, **budget, integrality=1)
+    assert (found.status, found.x.tolist()) == ("optimal", [1, 1, 8, 0])
+
+
+def test_a_single_point_takes_a_single_call():
+    found = optimize(alone(bowl), lower=[2, 2], upper=2)
+    assert (found.status, found.calls, found.value) == ("unproved", 1, 3)
