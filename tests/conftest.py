@@ -3,7 +3,9 @@ import itertools
 import os
 
 import jax
+import numpy as np
 import pytest
+from cvxpy.atoms.affine.sum import Sum
 from hypothesis import HealthCheck, settings
 from threadpoolctl import threadpool_limits
 
@@ -29,6 +31,9 @@ settings.register_profile(
     suppress_health_check=[HealthCheck.function_scoped_fixture, HealthCheck.too_slow],
 )
 settings.load_profile("seeded")
+
+# The oldest CVXPY finds this shape by adding up uninitialised memory, which warns at random.
+Sum.shape_from_args = np.errstate(all="ignore")(Sum.shape_from_args)
 
 
 @pytest.fixture

@@ -78,8 +78,10 @@ class LevelMethod:
         if not answers.may_be_steep:
             self.centre = self.mean.x
         x = self._below(self.mean.value)
-        if not isinstance(x, str) or best - self.bound <= self.aim:
-            return "optimal" if best - self.bound <= self.aim else x
+        if best - self.bound <= self.aim:
+            return "optimal"
+        if not isinstance(x, str):
+            return x
         mean = self.better_mean()
         return self.verdict(best) if mean is None else mean
 

@@ -66,4 +66,6 @@ def test_distinct_rows_are_numpys(values):
     table = np.random.default_rng(0).integers(values, size=(99, 3)).astype(float)
     table[:, 1:] %= 2
     _, *expected = np.unique(table, return_index=True, return_inverse=True, axis=0)
-    np.testing.assert_array_equal(np.concatenate(distinct_rows(table)), np.concatenate(expected))
+    np.testing.assert_array_equal(
+        np.concatenate(distinct_rows(table)), np.concatenate(expected, None)
+    )

@@ -103,7 +103,7 @@ class Group(NamedTuple):
         if not shape.bounded.any():
             return low, high
         maps = np.where(
-            abs(self.matrices) > 1e-12 * abs(self.matrices).max(1)[:, None], self.matrices, 0
+            abs(self.matrices) > 1e-7 * abs(self.matrices).max(1)[:, None], self.matrices, 0
         )
         which, source, target = np.nonzero(maps)
         factors = maps[which, source, target]
