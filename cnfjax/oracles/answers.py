@@ -112,6 +112,7 @@ class Answers:
                 f"The oracle's last {_PATIENCE} answers had a NaN or an infinity. {_REFUSAL}"
             )
         first = len(self.points)
+        # `_enter` sets it to 1 if this call gives no cut; the products then continue the count.
         fruitless = self.fruitless
         self.fruitless = 0
         for function in self.functions:

@@ -22,6 +22,7 @@ _STARTS = 20
 _CHILDREN = 50
 _NEIGHBOURS = 500
 _STEPS = 8
+# The share of the way to the middle by which a point steps off an infinite slope.
 _NUDGE = 1e-12
 # Any point below the level will do, so the program need not be solved closely.
 _MASTER_GAP = 0.3

@@ -42,6 +42,7 @@ _COARSE_ROUNDING = 1e-5
 _NEARLY_EXACT = 1e-4
 # The upper quartile of the absolute value of normal noise, in standard deviations.
 _QUARTILE = 1.15
+# Few planes and the covariates' coefficients are fitted in turn, so many times.
 _TURNS = 3
 
 _BLAS_LOCK = threading.RLock()

@@ -46,7 +46,7 @@ class WorkingRows:
         if covariates is not None:
             is_cone = shape.times(2) == shape
             self._read(covariates, shape, loss, not has_interval and (is_cone or loss is not None))
-        self.f = np.where(used, self.y, 1) * np.exp(-self.is_log * self.z @ self.coefficients)
+        self.f = np.where(used, self.y, 1)
 
     def _read(self, covariates: Any, shape: Shape, loss: Loss | None, may_centre: bool) -> None:
         used = self.is_used
